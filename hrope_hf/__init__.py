@@ -1,0 +1,1 @@
+"""Hierarchical rotary position encoding for transformers."""

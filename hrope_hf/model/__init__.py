@@ -1,0 +1,1 @@
+"""The files that travel with a checkpoint. They import only their siblings."""
