@@ -1,0 +1,127 @@
+"""One document, and the cleaning that makes differently saved copies of it equal."""
+
+import json
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+# A document is tokenized in one piece, so this is what bounds the memory.
+MAX_DOCUMENT_CHARACTERS = 12_000_000
+STRUCTURE_COLUMNS = ("paragraph_starts", "sentence_starts")
+BYTE_ORDER_MARK = "\ufeff"
+
+
+class CorpusWarning(UserWarning):
+    """The corpus was read, but something was skipped, assumed or looks wrong."""
+
+
+@dataclass(frozen=True)
+class Document:
+    id: str
+    text: str
+    place: str  # where a message should point: "a.csv, line 7"
+    paragraph_starts: list[int] | None = None
+    sentence_starts: list[int] | None = None
+
+
+@dataclass
+class Notes:
+    """What a reading left out or assumed: a count and the first place for each kind of event."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    first_places: dict[str, str] = field(default_factory=dict)
+
+    def add(self, event: str, place: str) -> None:
+        self.counts[event] += 1
+        self.first_places.setdefault(event, place)
+
+    def __str__(self) -> str:
+        return "; ".join(
+            f"{event}: {count:,} (first: {self.first_places[event]})" for event, count in self.counts.items()
+        )
+
+
+def too_long(place: str) -> ValueError:
+    return ValueError(
+        f"{place}: one document may hold at most {MAX_DOCUMENT_CHARACTERS:,} characters. Divide it into "
+        "several files or records. For a plain text file, add ':chunks' to the source (big.txt:chunks) to "
+        "cut it at paragraph ends, or ':lines' if each line is a document."
+    )
+
+
+def clean_text(text: str) -> str:
+    """Give LF line ends, composed accents, no trailing whitespace and no blank lines at either end."""
+    text = text.replace(BYTE_ORDER_MARK, "").replace("\r\n", "\n").replace("\r", "\n")
+    # A regular expression for trailing whitespace would be quadratic in a long run of spaces.
+    text = "\n".join([line.rstrip() for line in text.split("\n")])
+    return unicodedata.normalize("NFC", text.strip("\n"))
+
+
+def clean_document(document: Document) -> Document:
+    """Clean the text, and keep the user's boundaries on the characters that they pointed at."""
+    if len(document.text) > MAX_DOCUMENT_CHARACTERS:
+        raise too_long(document.place)
+    try:
+        document.text.encode()
+        document.id.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{document.place}: {error.object[error.start]!a} is not a whole Unicode character; the text or "
+            "its name was cut or wrongly decoded. Remove it, or export the data again as UTF-8."
+        ) from None
+    text = clean_text(document.text)
+    changes: dict[str, Any] = {"text": text}
+    for column in STRUCTURE_COLUMNS:
+        starts = getattr(document, column)
+        if starts is not None and text != document.text:
+            changes[column] = _move_offsets(starts, document.text, text)
+    return replace(document, **changes)
+
+
+def parse_offsets(value: Any, text: str, column: str, place: str) -> list[int] | None:
+    """Check one cell of a structure column. A CSV cell holds the list as JSON."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return None
+    try:
+        offsets = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        offsets = None
+    if not isinstance(offsets, list) or any(type(offset) is not int for offset in offsets):
+        raise ValueError(
+            f"{place}: {column} must be a list of whole numbers such as [0, 41], not {value!r:.60}."
+        )
+    if offsets != sorted(set(offsets)):
+        raise ValueError(f"{place}: {column} must rise strictly. Sort the offsets and drop the repeats.")
+    if offsets and not 0 <= offsets[0] <= offsets[-1] <= len(text):
+        raise ValueError(
+            f"{place}: {column} runs from {offsets[0]} to {offsets[-1]}, but the text has {len(text)} "
+            "characters. Give offsets into the Python string, not byte or token positions."
+        )
+    return [offset for offset in offsets if offset < len(text)]
+
+
+def _move_offsets(offsets: list[int], old: str, new: str) -> list[int]:
+    """Carry offsets over to the cleaned text.
+
+    Cleaning keeps the sequence of visible, decomposed characters, so their count before an offset names
+    the same place in both texts. An offset in whitespace lands on the next visible character, which is
+    the first one that it could affect.
+    """
+    before = np.concatenate([[0], _visible_counts(old)])[offsets]
+    moved = np.searchsorted(_visible_counts(new), before, side="right")
+    moved[before == 0] = 0
+    return np.unique(moved[moved < len(new)]).tolist()
+
+
+def _visible_counts(text: str) -> np.ndarray:
+    """[len(text)]: the number of visible, decomposed characters up to and including each position."""
+    weights = {
+        character: 0
+        if character.isspace() or character == BYTE_ORDER_MARK
+        else len(unicodedata.normalize("NFD", character))
+        for character in set(text)
+    }
+    return np.fromiter(map(weights.__getitem__, text), np.int32, len(text)).cumsum()

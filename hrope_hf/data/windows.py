@@ -1,0 +1,139 @@
+"""Documents -> windows of tokens with their paragraph and sentence ids."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+from datasets import Dataset
+
+from .documents import STRUCTURE_COLUMNS
+from .storage import batches, store
+from .summary import warn_if_lines
+
+_SCHEMA = pa.schema(
+    [
+        ("document_id", pa.string()),
+        *((name, pa.list_(pa.int32())) for name in ("input_ids", "paragraph_ids", "sentence_ids")),
+        *((name, pa.bool_()) for name in ("first_cut", "last_cut", "starts_mid_sentence")),
+    ]
+)
+_LONGEST_SEPARATOR = 16  # tokens
+
+
+def make_windows(
+    documents: Iterable[Mapping[str, Any]],
+    tokenizer: Any,
+    context: int,
+    *,
+    min_tokens: int = 2,
+    add_eos: bool = True,
+) -> Dataset:
+    """The rows of `iter_windows` as a Dataset, mapped from a temporary file when it is large."""
+    rows = iter_windows(documents, tokenizer, context, min_tokens=min_tokens, add_eos=add_eos)
+    windows = store(rows, _SCHEMA, "input_ids")
+    if len(windows) == 0:
+        raise ValueError(f"No document has {min_tokens} tokens, so there are no windows. Use longer texts.")
+    return windows
+
+
+def iter_windows(
+    documents: Iterable[Mapping[str, Any]],
+    tokenizer: Any,
+    context: int,
+    *,
+    min_tokens: int = 2,
+    add_eos: bool = True,
+) -> Iterator[dict[str, Any]]:
+    """Cut each document into consecutive, unpadded windows of at most `context` tokens.
+
+    Every window starts with the BOS that the tokenizer puts before a text, if it does. With `add_eos`, the
+    end-of-text token follows a document's last token, and never a window that merely fills up. A document's
+    last window is left out if it is shorter than `min_tokens`.
+
+    Yields:
+        `document_id`; `input_ids`, `paragraph_ids` and `sentence_ids`, each [T] and the last two from 0;
+        `first_cut` and `last_cut`, whether that paragraph goes on outside; and `starts_mid_sentence`.
+    """
+    if not hasattr(tokenizer, "get_segmenter"):
+        raise ValueError("Windows need an HRopeTokenizer. Make one with HRopeTokenizer.wrap(tokenizer).")
+    prefix = _opening_tokens(tokenizer)
+    if context < max(min_tokens, len(prefix) + 1):
+        raise ValueError(f"A context of {context} tokens is too short for a window. Raise the context.")
+    suffix = [tokenizer.eos_token_id] if add_eos and tokenizer.eos_token_id is not None else []
+    for number, batch in enumerate(batches(documents, lambda document: len(document["text"]))):
+        if number == 0 and tokenizer.rules == "prose":
+            warn_if_lines(batch)
+        for document, encoding in zip(batch, _encode(batch, tokenizer), strict=True):
+            for window in _cut(encoding, tokenizer, context, prefix, suffix, _has_structure(document)):
+                if len(window["input_ids"]) >= min_tokens:
+                    yield {"document_id": document["id"], **window}
+
+
+def _opening_tokens(tokenizer: Any) -> list[int]:
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    return probe["input_ids"][: probe["special_tokens_mask"].index(0)]
+
+
+def _has_structure(document: Mapping[str, Any]) -> bool:
+    return any(document.get(name) is not None for name in STRUCTURE_COLUMNS)
+
+
+def _encode(documents: list[Mapping[str, Any]], tokenizer: Any) -> Iterator[Mapping[str, list[int]]]:
+    """Each whole document's tokens and ids, without special tokens."""
+    options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+    texts = [document["text"] for document in documents if not _has_structure(document)]
+    plain = dict(tokenizer(texts, **options)) if texts else {}
+    rows = zip(*plain.values(), strict=True)
+    for document in documents:
+        if _has_structure(document):
+            structure = {name: document.get(name) for name in STRUCTURE_COLUMNS}
+            yield tokenizer.encode_structured(document["text"], **structure, **options)
+        else:
+            yield dict(zip(plain, next(rows), strict=True))
+
+
+def _cut(
+    encoding: Mapping[str, list[int]],
+    tokenizer: Any,
+    context: int,
+    prefix: list[int],
+    suffix: list[int],
+    own_structure: bool,
+) -> Iterator[dict[str, Any]]:
+    tokens, paragraphs, sentences = encoding["input_ids"], encoding["paragraph_ids"], encoding["sentence_ids"]
+    if tokens[-1:] == suffix:
+        suffix = []  # the text spells out its own end
+    segmenter, room = tokenizer.get_segmenter(), context - len(prefix)
+
+    def goes_on(ids: list[int], position: int, *, past_whitespace: bool) -> bool:
+        """Whether the unit that holds the token before `position` continues there."""
+        if position == 0 or position >= len(tokens):
+            return False
+        rest = bisect_right(ids, ids[position - 1], position) - position
+        if past_whitespace and 0 < rest <= _LONGEST_SEPARATOR:
+            return bool(tokenizer.decode(tokens[position : position + rest]).strip())
+        return rest > 0
+
+    for start in range(0, len(tokens), room):
+        end = start + room
+        ending = suffix if end > len(tokens) else []
+        input_ids = prefix + tokens[start:end] + ending
+        if own_structure:
+            levels = [_rebase(ids[start:end], len(prefix), len(ending)) for ids in (paragraphs, sentences)]
+        else:
+            levels = [[int(value) for value in ids] for ids in segmenter.ids(input_ids)]
+        # The rules join a window's leading whitespace to what follows; sliced ids leave it a unit of its own.
+        yield {
+            "input_ids": input_ids,
+            "paragraph_ids": levels[0],
+            "sentence_ids": levels[1],
+            "first_cut": goes_on(paragraphs, start, past_whitespace=not own_structure),
+            "last_cut": goes_on(paragraphs, end, past_whitespace=True),
+            "starts_mid_sentence": goes_on(sentences, start, past_whitespace=not own_structure),
+        }
+
+
+def _rebase(ids: list[int], before: int, after: int) -> list[int]:
+    """Count from 0, with the added special tokens in the first and the last unit."""
+    return [0] * before + [value - ids[0] for value in ids] + [ids[-1] - ids[0]] * after
