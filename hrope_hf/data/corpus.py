@@ -22,6 +22,10 @@ _TEST_SHARE = 0.05
 _SMALL_CORPUS = 200
 
 NOTES_PREFIX = "Reading notes: "
+_CUT_ADVICE = (
+    "For a long text file, add ':chunks' to the source (book.txt:chunks) to cut it at paragraph ends every "
+    f"{CHUNK_CHARACTERS:,} characters or so, or ':lines' if each line is a document."
+)
 _SCHEMA = pa.schema(
     [
         ("id", pa.string()),
@@ -106,6 +110,12 @@ def _load(source: OpenSource, split: str | None, max_documents: int | None) -> D
     if notes.counts:
         corpus.info.description = f"{NOTES_PREFIX}{notes}"
         warnings.warn(f"{source.name}: {notes}.", CorpusWarning, stacklevel=3)
+    if len(corpus) == 1 and max_documents != 1 and len(corpus[0]["text"]) > 10 * CHUNK_CHARACTERS:
+        warnings.warn(
+            f"{source.name} gives one long document, and intervals need many. {_CUT_ADVICE}",
+            CorpusWarning,
+            stacklevel=3,
+        )
     return corpus
 
 
@@ -168,9 +178,7 @@ def _make_splitter(source: OpenSource, wanted: str) -> Callable[[float], str]:
         if count < (3 if wanted == "test" else 2):
             raise ValueError(
                 f"{source.name} has too few different documents ({count}) to hold any out as a split. Add "
-                "documents: one per file or record. For one long text file, add ':chunks' to the source "
-                f"(book.txt:chunks) to cut it at paragraph ends every {CHUNK_CHARACTERS:,} characters or so, "
-                "or ':lines' if each line is a document."
+                f"documents, one per file or record. {_CUT_ADVICE}"
             )
         validation = max(1, round(count * _VALIDATION_SHARE))
         test = max(1, round(count * _TEST_SHARE)) if count > 2 else 0

@@ -87,7 +87,7 @@ def _wide_encoding(head: bytes) -> str | None:
             return encoding
     # Without a mark, UTF-16 shows in the zero half of its spaces, line ends and Latin letters.
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 20, 10 * min(even, odd)):
+    if max(even, odd) > max(1, len(head) // 20, 10 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
     return None
 

@@ -4,6 +4,7 @@ import json
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,8 @@ class Notes:
 
     def add(self, event: str, place: str) -> None:
         self.counts[event] += 1
-        self.first_places.setdefault(event, place)
+        if event not in self.first_places:  # notes may be published, so they show no absolute path
+            self.first_places[event] = Path(place).name if Path(place).is_absolute() else place
 
     def __str__(self) -> str:
         return "; ".join(
@@ -57,7 +59,11 @@ def clean_text(text: str) -> str:
     text = text.replace(BYTE_ORDER_MARK, "").replace("\r\n", "\n").replace("\r", "\n")
     # A regular expression for trailing whitespace would be quadratic in a long run of spaces.
     text = "\n".join([line.rstrip() for line in text.split("\n")])
-    return unicodedata.normalize("NFC", text.strip("\n"))
+    text = text.strip("\n")
+    indent = text[: len(text) - len(text.lstrip())]
+    if f"\n{indent}" not in text:  # a stray space, where an indented block would go on in later lines
+        text = text.lstrip()
+    return unicodedata.normalize("NFC", text)
 
 
 def clean_document(document: Document) -> Document:
@@ -86,8 +92,8 @@ def parse_offsets(value: Any, text: str, column: str, place: str) -> list[int] |
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     try:
-        offsets = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+        offsets = np.asarray(json.loads(value) if isinstance(value, str) else value).tolist()
+    except (ValueError, RecursionError):
         offsets = None
     if not isinstance(offsets, list) or any(type(offset) is not int for offset in offsets):
         raise ValueError(

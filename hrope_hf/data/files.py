@@ -8,8 +8,9 @@ from pathlib import Path
 
 from .decoding import read_lines
 from .documents import MAX_DOCUMENT_CHARACTERS, Document, Notes, too_long
+from .json_rows import read_json
 from .records import read_records, regroup_wikitext, sniff_wikitext
-from .tables import read_csv, read_json, read_parquet
+from .tables import read_csv, read_parquet
 
 TEXT_FORMATS = (".txt", ".md", ".py", ".raw", ".tokens")  # the last two are WikiText's own
 FORMATS = (*TEXT_FORMATS, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -92,10 +93,8 @@ def read_file(
 ) -> Iterator[Document]:
     """The documents in one file, not yet cleaned. `name` is what their ids are made from."""
     match file_format(path):
-        case ".jsonl" | ".ndjson":
-            rows = read_json(path, notes, lines=True)
-        case ".json":
-            rows = read_json(path, notes, lines=False)
+        case ".jsonl" | ".ndjson" | ".json":
+            rows = read_json(path, notes, text_column)
         case ".csv" | ".tsv":
             rows = read_csv(path, notes, text_column)
         case ".parquet":

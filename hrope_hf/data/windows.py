@@ -122,7 +122,7 @@ def _cut(
         if own_structure:
             levels = [_rebase(ids[start:end], len(prefix), len(ending)) for ids in (paragraphs, sentences)]
         else:
-            levels = [[int(value) for value in ids] for ids in segmenter.ids(input_ids)]
+            levels = list(segmenter.ids(input_ids))
         # The rules join a window's leading whitespace to what follows; sliced ids leave it a unit of its own.
         yield {
             "input_ids": input_ids,
