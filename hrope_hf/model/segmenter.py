@@ -5,12 +5,15 @@ The tokenizer and the model both run a `Segmenter`, which is why they can't disa
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 # A token's step. PARAGRAPH steps the sentence too.
 NONE, SENTENCE, PARAGRAPH = 0, 1, 2
+
+TABLES = ("token_classes", "transitions", "steps")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +32,27 @@ class Segmenter:
 
     def __eq__(self, other: object) -> bool:
         # No isinstance: the other side may come from a checkpoint's own copy of this file.
-        return all(np.array_equal(table, getattr(other, name, ())) for name, table in vars(self).items())
+        return all(np.array_equal(getattr(self, name), getattr(other, name, ())) for name in TABLES)
+
+    def __getstate__(self) -> dict[str, np.ndarray]:
+        # Without the cached lists, so that use doesn't change the fingerprint that datasets takes.
+        return {name: getattr(self, name) for name in TABLES}
+
+    @cached_property
+    def _moves(self) -> list[list[int]]:
+        """The tables as lists, which a Python loop reads several times faster than arrays.
+
+        A move is 3 × next state + step, and `_moves[move][class]` is the move after it. Two classes
+        are appended: one keeps the state, for padding, and one resets it.
+        """
+        keep = 3 * np.arange(len(self.transitions))
+        moves = np.column_stack([3 * self.transitions.astype(np.int64) + self.steps, keep, 0 * keep])
+        shared_ints = np.arange(3 * len(keep)).astype(object)
+        return [row for row in shared_ints[moves].tolist() for _ in range(3)]
+
+    @cached_property
+    def _classes(self) -> list[int]:
+        return self.token_classes.tolist()
 
     def scan(
         self,
@@ -51,24 +74,38 @@ class Segmenter:
             raise ValueError(f"input_ids must have the shape [batch, tokens], not {list(tokens.shape)}.")
         known = (tokens >= 0) & (tokens < len(self.token_classes))
         classes = np.where(known, self.token_classes.take(tokens, mode="clip"), 0)
-        live = np.ones(tokens.shape, bool) if mask is None else np.asarray(mask, dtype=bool)
-        fresh = np.zeros(tokens.shape, bool) if restarts is None else np.asarray(restarts, dtype=bool)
-        first = np.zeros(len(tokens), np.int32) if state is None else np.asarray(state, dtype=np.int32)
+        keep = self.transitions.shape[1]
+        if mask is not None:
+            classes = np.where(mask, classes, keep)
+        firsts = np.zeros(len(tokens), np.int64) if state is None else np.asarray(state, dtype=np.int64)
 
-        steps = np.zeros(tokens.shape, np.uint8)
-        states = np.zeros(tokens.shape, np.int32)
-        for row in range(len(tokens)):
-            current = int(first[row])
-            for position, token_class in enumerate(classes[row].tolist()):
-                if fresh[row, position]:
-                    current = 0
-                if live[row, position]:
-                    steps[row, position] = self.steps[current, token_class]
-                    current = self.transitions[current, token_class]
-                states[row, position] = current
-        return steps, states
+        moves = np.empty(tokens.shape, np.int32)
+        if restarts is None:
+            for row, first in enumerate(firsts.tolist()):
+                moves[row] = self._walk(classes[row], first)
+        else:
+            resets = np.broadcast_to(restarts, tokens.shape)
+            for row, first in enumerate(firsts.tolist()):
+                places = np.flatnonzero(resets[row])
+                walked = self._walk(np.insert(classes[row], places, keep + 1), first)
+                moves[row] = np.delete(walked, places + np.arange(len(places)))
+        states, steps = np.divmod(moves, 3)
+        return steps.astype(np.uint8), states
+
+    def _walk(self, classes: np.ndarray, state: int) -> list[int]:
+        moves, move = self._moves, 3 * state
+        return [move := moves[move][token_class] for token_class in classes.tolist()]
 
     def ids(self, input_ids: Sequence[int]) -> tuple[list[int], list[int]]:
         """Return the paragraph ids and sentence ids of one unpadded row, counted from 0."""
-        steps = self.scan([input_ids])[0][0]
-        return np.cumsum(steps == PARAGRAPH).tolist(), np.cumsum(steps != NONE).tolist()
+        moves, classes, size = self._moves, self._classes, len(self.token_classes)
+        paragraph_ids, sentence_ids = [], []
+        move = paragraph = sentence = 0
+        for token in input_ids:
+            move = moves[move][classes[token] if 0 <= token < size else 0]
+            if step := move % 3:
+                sentence += 1
+                paragraph += step == PARAGRAPH
+            paragraph_ids.append(paragraph)
+            sentence_ids.append(sentence)
+        return paragraph_ids, sentence_ids

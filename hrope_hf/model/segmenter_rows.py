@@ -1,0 +1,96 @@
+"""Put paragraph and sentence ids into an encoding, in the form that its input_ids have.
+
+That form is one list, a list of lists, a tensor [batch, T], or NumPy's array of rows of unequal length.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .segmenter import PARAGRAPH, SENTENCE, Segmenter
+
+ID_NAMES = ("paragraph_ids", "sentence_ids")
+
+
+def _is_one_row(values: Any) -> bool:
+    return isinstance(values, list) and not (values and isinstance(values[0], list))
+
+
+def as_rows(values: Any) -> Any:
+    """Return an encoding's entry as a sequence of rows."""
+    if isinstance(values, list):
+        return [values] if _is_one_row(values) else values
+    return np.asarray(values)
+
+
+def samples_by_row(encoded: Any) -> list[int]:
+    """Return the index of the text that each row comes from. A text that overflows has several rows."""
+    if "overflow_to_sample_mapping" in encoded:
+        return [int(sample) for sample in encoded["overflow_to_sample_mapping"]]
+    return list(range(len(encoded.encodings)))
+
+
+def texts_by_row(encoded: Any, text: Any, text_pair: Any, split_into_words: bool) -> list[Sequence[Any]]:
+    """Return the text and its pair for each row, from the arguments that were encoded."""
+    if isinstance(text, str) or (split_into_words and (not text or isinstance(text[0], str))):
+        samples = [(text, text_pair)]
+    elif text_pair is not None:
+        samples = list(zip(text, text_pair, strict=True))
+    else:  # a batch may hold its pairs as tuples
+        samples = [
+            (one, None)
+            if isinstance(one, str) or (split_into_words and isinstance(one[0] if one else "", str))
+            else one
+            for one in text
+        ]
+    return [samples[sample] for sample in samples_by_row(encoded)]
+
+
+def pad_ids(ids: Sequence[int], length: int, side: str) -> list[int]:
+    """Pad a row of ids with the id next to the padding, which takes no step."""
+    row, missing = list(ids), length - len(ids)
+    if side == "left":
+        return (row[:1] or [0]) * missing + row
+    return row + (row[-1:] or [0]) * missing
+
+
+def _ids_of_row(segmenter: Segmenter, input_ids: list[int], mask: list[int]) -> Sequence[list[int]]:
+    if not mask or (mask[0] and mask[-1]):
+        return segmenter.ids(input_ids)
+    length, padding = len(mask), mask.count(0)
+    side, tokens = ("right", input_ids[:-padding]) if mask[0] else ("left", input_ids[padding:])
+    return [pad_ids(ids, length, side) for ids in segmenter.ids(tokens)]
+
+
+def derive_ids(encoded: Any, segmenter: Segmenter) -> None:
+    """Set the ids that the segmenter finds in an encoding's input_ids and attention_mask."""
+    input_ids, mask = encoded["input_ids"], encoded["attention_mask"]
+    if _is_one_row(input_ids):
+        encoded["paragraph_ids"], encoded["sentence_ids"] = _ids_of_row(segmenter, input_ids, mask)
+    elif isinstance(input_ids, list):
+        rows = [_ids_of_row(segmenter, *row) for row in zip(input_ids, mask, strict=True)]
+        encoded["paragraph_ids"], encoded["sentence_ids"] = map(list, zip(*rows, strict=True))
+    elif input_ids.ndim == 1:
+        set_ids(encoded, [segmenter.scan([row])[0][0] for row in input_ids])
+    else:
+        set_ids(encoded, segmenter.scan(np.asarray(input_ids), np.asarray(mask))[0])
+
+
+def set_ids(encoded: Any, steps: Sequence[Any] | np.ndarray) -> None:
+    """Set the ids that follow from each row's steps."""
+    like = encoded["input_ids"]
+    for name, least in zip(ID_NAMES, (PARAGRAPH, SENTENCE), strict=True):
+        if isinstance(like, list):
+            rows = [np.cumsum(np.asarray(row) >= least).tolist() for row in steps]
+            encoded[name] = rows[0] if _is_one_row(like) else rows
+        elif like.ndim == 1:
+            encoded[name] = np.array([np.cumsum(np.asarray(row) >= least) for row in steps], dtype=object)
+        else:
+            ids = np.cumsum(np.asarray(steps) >= least, axis=1, dtype=np.int64)
+            encoded[name] = ids if isinstance(like, np.ndarray) else _like(like, ids)
+
+
+def _like(tensor: Any, ids: np.ndarray) -> Any:
+    """Convert to a PyTorch or MLX tensor, without importing either."""
+    return tensor.new_tensor(ids) if hasattr(tensor, "new_tensor") else type(tensor)(ids)

@@ -1,0 +1,225 @@
+"""A fast tokenizer that also returns each token's paragraph and sentence."""
+
+import copy
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers import AutoTokenizer, BatchEncoding, TokenizersBackend
+
+from .segmenter import Segmenter
+from .segmenter_bytes import build_machine
+from .segmenter_compile import compile_segmenter, keeps_whitespace, spell_control_tokens, spell_vocabulary
+from .segmenter_offsets import TextReader, check_starts, structured_steps
+from .segmenter_rows import ID_NAMES, derive_ids, pad_ids, set_ids, texts_by_row
+from .segmenter_store import FILE_NAME, CompiledRules
+
+# What a wrapper takes over from its source, besides the backend and the special tokens.
+_SETTINGS = (
+    "add_prefix_space",
+    "chat_control_tokens",
+    "chat_template",
+    "clean_up_tokenization_spaces",
+    "model_input_names",
+    "model_max_length",
+    "padding_side",
+    "response_template",
+    "sanitize_control_tokens",
+    "split_special_tokens",
+    "truncation_side",
+)
+_NO_WHITESPACE = (
+    "This tokenizer discards line ends or spaces, so a model can't find paragraphs from its input_ids and "
+    "can't be bound to it. Its paragraph_ids and sentence_ids come from the text: always pass them to the "
+    "model, or use a byte-level tokenizer."
+)
+_BIND_AGAIN = (
+    "The added tokens changed this tokenizer's segmenter. If a model is already bound to it, call "
+    "model.bind_tokenizer(tokenizer) again after resizing the embeddings, or their ids may differ."
+)
+
+
+class HRopeTokenizer(TokenizersBackend):
+    """Any fast tokenizer, with `paragraph_ids` and `sentence_ids` beside its `input_ids`.
+
+    Make one with `wrap`, and load a saved one with `AutoTokenizer`. Each row is segmented from its own
+    tokens, after truncation, exactly as a bound model would segment it.
+    """
+
+    vocab_files_names: ClassVar = {"tokenizer_file": "tokenizer.json", "segmenter_file": FILE_NAME}
+    _auto_class = "AutoTokenizer"
+
+    def __init__(self, *args: Any, rules: str | None = None, **kwargs: Any) -> None:
+        saved = self._load_rules(kwargs, rules)
+        rules = "prose" if rules is None else rules
+        self._compiled = saved or CompiledRules(rules, build_machine(rules), None)
+        self._reader: TextReader | None = None
+        self._checked = False  # whether the tables are known to cover the vocabulary
+        super().__init__(*args, rules=self._compiled.rules, **kwargs)
+        self.model_input_names: list[str] = list(dict.fromkeys([*self.model_input_names, *ID_NAMES]))
+
+    @staticmethod
+    def _load_rules(kwargs: dict[str, Any], rules: str | None) -> CompiledRules | None:
+        if "segmenter_file" not in kwargs:  # only from_pretrained passes it
+            return None
+        path, source = kwargs.pop("segmenter_file"), kwargs.get("name_or_path")
+        if path is None:
+            raise ValueError(
+                f"{source} has no {FILE_NAME}. Restore the file if this is an hRoPE checkpoint. "
+                "To start from another tokenizer, call HRopeTokenizer.wrap."
+            )
+        saved = CompiledRules.load(path)
+        if rules not in (None, saved.rules):
+            raise ValueError(
+                f"{source} was saved with the {saved.rules!r} rules, not {rules!r}. To change them, call "
+                f"HRopeTokenizer.wrap(source, rules={rules!r}) and bind the model to the result."
+            )
+        return saved
+
+    @classmethod
+    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
+        # The flag runs no code. Without it, a class with its own __init__ is rebuilt without its merges.
+        return super().convert_to_native_format(trust_remote_code=True, **kwargs)
+
+    @classmethod
+    def wrap(
+        cls,
+        source: Any,
+        rules: str = "prose",
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> "HRopeTokenizer":
+        """Return a copy of a tokenizer that gives the same `input_ids`, and the text's structure too.
+
+        Args:
+            source: a Hub name, a folder or a live fast tokenizer, which is left as it was.
+            rules: "prose", "lines" or "code". They are compiled anew, even if `source` is already wrapped.
+            revision: the branch, tag or commit of a Hub name.
+            trust_remote_code: whether a name or folder may run its own code.
+        """
+        build_machine(rules)  # refuses unknown rules before any download
+        if isinstance(source, str | os.PathLike):
+            source = AutoTokenizer.from_pretrained(
+                source, revision=revision, trust_remote_code=trust_remote_code
+            )
+        if not hasattr(source, "backend_tokenizer"):
+            raise ValueError(
+                f"Can't wrap a {type(source).__name__}. Pass a Hub name, a folder, or a fast tokenizer such "
+                "as AutoTokenizer.from_pretrained(name) or TokenizersBackend(tokenizer_object=...)."
+            )
+        settings = {
+            name: getattr(source, name) for name in _SETTINGS if getattr(source, name, None) is not None
+        }
+        tokenizer = cls(tokenizer_object=source.backend_tokenizer, rules=rules, **copy.deepcopy(settings))
+        # Set after construction, which would register them as added tokens and could change the ids.
+        named = source.special_tokens_map
+        unusual = {name: named[name] for name in named if name not in cls.SPECIAL_TOKENS_ATTRIBUTES}
+        tokenizer._set_model_specific_special_tokens(unusual)
+        for name, token in named.items():
+            setattr(tokenizer, name, token)
+        tokenizer.extra_special_tokens = source.extra_special_tokens
+        tokenizer.name_or_path = source.name_or_path
+        if tokenizer._current().segmenter is None:
+            warnings.warn(_NO_WHITESPACE, stacklevel=2)
+        return tokenizer
+
+    @property
+    def rules(self) -> str:
+        """The name of the rule set. To change it, wrap this tokenizer again."""
+        return self._compiled.rules
+
+    def get_segmenter(self) -> Segmenter:
+        """Return the tables that give this tokenizer's ids, which a model stores when it is bound."""
+        segmenter = self._current().segmenter
+        if segmenter is None:
+            raise ValueError(_NO_WHITESPACE)
+        return segmenter
+
+    def _current(self) -> CompiledRules:
+        """Return the compiled rules. They change only if the vocabulary grows, as a model's copy must."""
+        if not self._checked:
+            old, machine = self._compiled.segmenter, self._compiled.machine
+            if old is None or len(old.token_classes) <= max(self.get_vocab().values()):
+                spellings = spell_vocabulary(self)
+                new = compile_segmenter(machine, spellings) if keeps_whitespace(self, spellings) else None
+                self._compiled, self._reader = CompiledRules(self.rules, machine, new), None
+                # A model that is only resized takes the new tokens for ordinary word pieces.
+                if old and new and new.token_classes[len(old.token_classes) :].any():
+                    warnings.warn(_BIND_AGAIN, stacklevel=2)
+            self._checked = True
+        return self._compiled
+
+    def _add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
+        self._checked = False
+        return super()._add_tokens(new_tokens, special_tokens=special_tokens)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # datasets fingerprints a tokenizer by this, so it mustn't depend on what has been called so far.
+        self._current()
+        return {**vars(self), "_reader": None}
+
+    def _save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        file_names: tuple[str, ...],
+        legacy_format: bool | None = None,
+        filename_prefix: str | None = None,
+    ) -> tuple[str, ...]:
+        path = Path(save_directory, f"{filename_prefix}-{FILE_NAME}" if filename_prefix else FILE_NAME)
+        self._current().save(path)
+        return super()._save_pretrained(
+            save_directory, (*file_names, str(path)), legacy_format, filename_prefix
+        )
+
+    def _encode_plus(self, text: Any, text_pair: Any = None, **kwargs: Any) -> BatchEncoding:
+        segmenter = self._current().segmenter
+        wants_mask = kwargs.pop("return_attention_mask", None)
+        encoded = super()._encode_plus(text, text_pair, return_attention_mask=True, **kwargs)
+        if segmenter is None:
+            self._reader = self._reader or TextReader(self._compiled.machine, spell_control_tokens(self))
+            texts = texts_by_row(encoded, text, text_pair, kwargs.get("is_split_into_words", False))
+            set_ids(encoded, [self._reader.steps(*row) for row in zip(encoded.encodings, texts, strict=True)])
+        else:
+            derive_ids(encoded, segmenter)
+        if not ("attention_mask" in self.model_input_names if wants_mask is None else wants_mask):
+            del encoded["attention_mask"]
+        return encoded
+
+    def _pad(self, encoded_inputs: Any, *args: Any, padding_side: str | None = None, **kwargs: Any) -> Any:
+        padded = super()._pad(encoded_inputs, *args, padding_side=padding_side, **kwargs)
+        for name in ID_NAMES:
+            if name in padded:
+                padded[name] = pad_ids(
+                    padded[name], len(padded["input_ids"]), padding_side or self.padding_side
+                )
+        return padded
+
+    def encode_structured(
+        self,
+        text: str | Sequence[str],
+        paragraph_starts: Sequence[int] | Sequence[Sequence[int] | None] | None = None,
+        sentence_starts: Sequence[int] | Sequence[Sequence[int] | None] | None = None,
+        **kwargs: Any,
+    ) -> BatchEncoding:
+        """Encode text with the caller's own boundaries. A model can't derive these ids, so pass them to it.
+
+        Args:
+            text: one text, or a list of texts.
+            paragraph_starts: ascending character offsets at which paragraphs start, or a list of them
+                for each text. Offset 0 may be left out. None follows the rules.
+            sentence_starts: the same for sentences. Each paragraph starts a sentence too.
+            **kwargs: as for calling the tokenizer, except for pairs and text split into words.
+        """
+        if kwargs.get("text_pair") is not None or kwargs.get("is_split_into_words"):
+            raise ValueError("encode_structured counts characters in one string. Join the pair or the words.")
+        paragraphs = check_starts("paragraph_starts", paragraph_starts, text)
+        sentences = check_starts("sentence_starts", sentence_starts, text)
+        encoded = self(text, **kwargs)
+        set_ids(
+            encoded,
+            structured_steps(encoded, [text] if isinstance(text, str) else text, paragraphs, sentences),
+        )
+        return encoded
