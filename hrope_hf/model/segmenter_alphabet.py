@@ -20,7 +20,7 @@ LETTERS = frozenset(string.ascii_letters + SMALL + CAPITAL)
 _KINDS = {
     SILENT: "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufe0e\ufe0f\ufeff",
     DOT: ".",
-    MARK: "!?．‼‽⁇⁈⁉؟۔։።",
+    MARK: "!?．‼‽⁇⁈⁉؟۔",
     WIDE_STOP: "。｡！？।॥",
     ELLIPSIS: "…",
     # A stop inside a Chinese title's brackets belongs to the title, so they go on like a comma.

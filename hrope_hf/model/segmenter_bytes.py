@@ -9,7 +9,7 @@ import numpy as np
 
 from .segmenter import NONE, PARAGRAPH
 from .segmenter_alphabet import ALPHABET, CLOSE_QUOTE, EMOJI, IDEOGRAPH, QUOTE, SYMBOL, stand_in
-from .segmenter_rules import CLOSED, MID_WORD, RULES, START, UNSEEN, advance, opened
+from .segmenter_rules import CLOSED, MID_WORD, OPENED, RULES, START, UNSEEN, advance, coarsen
 
 # Symbols beyond the 256 bytes: the end of each token, and the special tokens that begin and close a text.
 TOKEN_END, BEGIN, CLOSE = 256, 257, 258
@@ -19,6 +19,9 @@ TOKEN_END, BEGIN, CLOSE = 256, 257, 258
 # quote, so they are taken for the punctuation.
 _GUESSES = {b"\xe2": CLOSE_QUOTE, b"\xe2\x80": QUOTE, b"\xe3": CLOSE_QUOTE, b"\xe3\x80": CLOSE_QUOTE}
 _GUESSES |= {b"\xef": CLOSE_QUOTE}
+
+_LANDMARKS = (START, CLOSED, OPENED, MID_WORD)
+_START, _CLOSED, _OPENED, _MID_WORD = range(len(_LANDMARKS))
 
 Move: TypeAlias = tuple[int, int]  # the next state and the step
 
@@ -95,19 +98,19 @@ class _Builder:
     """Lists the contexts that the rules can reach, then adds the states inside a character."""
 
     def __init__(self, rules: str) -> None:
-        contexts = [START, CLOSED, MID_WORD]
+        contexts = list(_LANDMARKS)
         numbers = {context: number for number, context in enumerate(contexts)}
         self.moves: list[dict[str, Move]] = []
-        self.openings: list[int] = []
+        self.coarse: list[int] = []
         for context in contexts:  # grows as it goes
             results = {character: advance(rules, context, character) for character in ALPHABET}
-            opening = opened(context, NONE)
-            for found in [opening, *(after for after, _ in results.values())]:
+            coarse = coarsen(context)
+            for found in [coarse, *(after for after, _ in results.values())]:
                 if found not in numbers:
                     numbers[found] = len(contexts)
                     contexts.append(found)
             self.moves.append({key: (numbers[after], step) for key, (after, step) in results.items()})
-            self.openings.append(numbers[opening])
+            self.coarse.append(numbers[coarse])
         self.partial: dict[tuple[Move, ...], int] = {}
         self.known: dict[tuple[int, _Unfinished], Move] = {}
 
@@ -119,8 +122,9 @@ class _Builder:
             # The row's last move is TOKEN_END's. After a step there, the character is read in the new unit.
             settled = -1
             if step > NONE:
-                settled = self.read(0 if step == PARAGRAPH else self.openings[state], what)[0]
-            row = (*(self.read(state, ending) for ending in what.endings), (settled, step))
+                settled = self.read(_START if step == PARAGRAPH else _OPENED, what)[0]
+            moves = {ending: self.read(state, ending) for ending in dict.fromkeys(what.endings)}
+            row = (*map(moves.__getitem__, what.endings), (settled, step))
             number = self.partial.setdefault(row, len(self.moves) + len(self.partial))
             self.known[state, what] = number, UNSEEN
         return self.known[state, what]
@@ -128,22 +132,18 @@ class _Builder:
     def build(self) -> np.ndarray:
         """Return every move, [states, 259, 2]."""
         first = _first_bytes()
-        # Most contexts differ only in how they read ASCII letters, and can share their other moves.
-        wide = [kind for kind in ALPHABET if not (kind.isascii() and kind.isalpha())]
-        shared: dict[tuple[Move | int, ...], list[Move]] = {}
-        rows = []
-        for state, moves in enumerate(self.moves):
-            key = (self.openings[state], *(moves[kind] for kind in wide))
-            if key not in shared:
-                shared[key] = [self.read(state, what) for what in first[128:]]
-            row = [self.read(state, what) for what in first[:128]] + shared[key]
-            rows.append([*row, (state, UNSEEN), (state, UNSEEN), (1, NONE)])
-        whole = np.array(rows, dtype=np.int32)
-        whole[0, CLOSE] = 0, NONE
-        whole[1, BEGIN] = 0, PARAGRAPH
+        whole = np.empty((len(self.moves), CLOSE + 1, 2), dtype=np.int32)
+        for state in sorted(set(self.coarse)):
+            whole[np.equal(self.coarse, state), 128:256] = [self.read(state, what) for what in first[128:]]
+        columns = [ALPHABET.index(what) for what in first[:128]]
+        whole[:, :128] = np.array([list(moves.values()) for moves in self.moves])[:, columns]
+        whole[:, TOKEN_END] = whole[:, BEGIN] = [(state, UNSEEN) for state in range(len(whole))]
+        whole[_CLOSED, BEGIN] = _START, PARAGRAPH
+        whole[:, CLOSE] = _CLOSED, NONE
+        whole[_START, CLOSE] = _START, NONE
 
         # A character that is broken off counts as part of a word.
-        partial = np.repeat(whole[2:3], len(self.partial), axis=0)
+        partial = np.repeat(whole[[_MID_WORD]], len(self.partial), axis=0)
         partial[:, [*range(0x80, 0xC0), TOKEN_END]] = list(self.partial)
         table = np.concatenate([whole, partial])
         staying = np.flatnonzero(table[:, TOKEN_END, 0] < 0)

@@ -81,21 +81,20 @@ class Context(NamedTuple):
     word: str = FIRST
     stop: Stop = Stop.NONE
     gap: Gap = Gap.NONE
-    in_list: bool = False  # the paragraph has had a list marker
+    in_list: bool = False  # a list marker has come, and no stop since
     after_cr: bool = False
 
 
 START = Context(gap=Gap.START)
 CLOSED = Context(gap=Gap.PARAGRAPH)
+OPENED = Context()  # just after a sentence's step
 MID_WORD = Context(PLAIN)
 
 
 def advance(rules: str, context: Context, character: str) -> tuple[Context, int]:
     """Read one member of ALPHABET. Return the new context, and the character's step or UNSEEN."""
     if character == SILENT:
-        # No abbreviation holds one. To remember its letters here would multiply the states over bytes.
-        spelling = context.word in _PREFIXES or context.word in LETTERS
-        return context._replace(word=PLAIN) if spelling else context, UNSEEN
+        return context, UNSEEN
     if character in (SPACE, "\n", "\r"):
         return _read_whitespace(rules, context, character), UNSEEN
     if context.gap >= Gap.PARAGRAPH:
@@ -103,15 +102,22 @@ def advance(rules: str, context: Context, character: str) -> tuple[Context, int]
         context = START
     elif context.gap == Gap.LINE if rules == "code" else _opens_sentence(context, character):
         step = SENTENCE
-        context = opened(context, step)
+        context = OPENED
     else:
         step = NONE
     return MID_WORD if rules == "code" else _read_visible(context, character), step
 
 
-def opened(context: Context, step: int) -> Context:
-    """Return the context just after a step, before any character of the new sentence or paragraph."""
-    return START if step == PARAGRAPH else Context(in_list=context.in_list)
+def coarsen(context: Context) -> Context:
+    """Forget what only ASCII can continue. This comes before each other character, to keep the tables small."""
+    word, stop, gap, in_list, _ = context
+    if word == BRACKET:
+        word, gap = BETWEEN, max(gap, Gap.SPACE)
+    elif word in LETTERS:
+        word = INITIAL
+    elif word not in (FIRST, BETWEEN, INITIAL, CITATION):
+        word = PLAIN
+    return Context(word, stop, gap, in_list)
 
 
 def _read_whitespace(rules: str, context: Context, character: str) -> Context:
@@ -162,7 +168,7 @@ def _read_visible(context: Context, character: str) -> Context:
         word, stop = PLAIN, Stop.DOUBTFUL  # a smiley often stands in for a full stop
     else:
         word, stop = _extend_word(context.word, character), Stop.NONE
-    return Context(word, stop, Gap.NONE, context.in_list)
+    return Context(word, stop, Gap.NONE, context.in_list and not stop)
 
 
 def _read_stop(context: Context, character: str) -> tuple[str, Stop]:
@@ -196,7 +202,7 @@ def _read_trailing(context: Context, character: str) -> tuple[str, Stop] | None:
     if word == BRACKET and character == DIGIT:
         return CITATION, stop
     if character == "[":
-        return BRACKET if gap else CITATION, stop
+        return BRACKET if gap else CITATION, Stop.FULL if stop in (Stop.LOOSE, Stop.QUOTED) else stop
     if character == COLON and gap:
         return AFTER_COLON, stop
     if word == AFTER_COLON and character in "-()DP":
