@@ -1,0 +1,256 @@
+"""Files as people save them give the documents that clean ones do, or a message with the place."""
+
+import csv
+import gzip
+import io
+import json
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hrope_hf.data import MAX_DOCUMENT_CHARACTERS, CorpusWarning, load_corpus
+
+pytestmark = pytest.mark.filterwarnings("ignore::hrope_hf.data.CorpusWarning")
+seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+
+TEXTS = [
+    "The café opened. It was “cheap”, at €3.\n\nZoë came; she left.",
+    '"Hello," he said.\n\nA wrapped\nline.',
+    "Third.",
+]
+
+
+def serialise(texts, suffix, delimiter=None):
+    records = [{"id": f"d{number}", "text": text, "year": 1999} for number, text in enumerate(texts)]
+    if suffix == "jsonl":
+        return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    if suffix == "json":
+        return json.dumps(records, ensure_ascii=False, indent=1)
+    out = io.StringIO()
+    writer = csv.DictWriter(
+        out, ["id", "text", "year"], delimiter=delimiter or {"csv": ",", "tsv": "\t"}[suffix]
+    )
+    writer.writeheader()
+    writer.writerows(records)
+    return out.getvalue()
+
+
+def read(folder, name, content, **options):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(load_corpus(folder / name, **options)["text"])
+
+
+SAVINGS = {
+    "clean": lambda text: text.encode(),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "blank lines around": lambda text: f"\n \n{text}\n\n".encode(),
+    "no-break blank lines": lambda text: text.replace("\n\n", " \n\xa0\t\n").encode(),
+    "gzipped utf-16": lambda text: gzip.compress(text.encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_every_way_of_saving_gives_the_clean_documents(tmp_path, saving):
+    save = SAVINGS[saving]
+    for suffix in ("jsonl", "json", "csv", "tsv"):
+        assert read(tmp_path, f"a.{suffix}", save(serialise(TEXTS, suffix).replace("\r\n", "\n"))) == TEXTS
+    for name in ("a.txt", "a.md", "a.py", "A.TXT.gz"):
+        assert read(tmp_path, name, save(TEXTS[0])) == TEXTS[:1]
+
+
+@seeded
+@given(
+    texts=st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from('\n\r ",;\t\\'))
+    ),
+    suffix=st.sampled_from(["jsonl", "json", "csv", "tsv"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_any_text_reads_from_a_file_as_from_a_list(tmp_path_factory, texts, suffix, encoding):
+    texts = ["First.", *texts]
+    expected = list(load_corpus(texts)["text"])
+    assert (
+        read(tmp_path_factory.getbasetemp(), f"any.{suffix}", serialise(texts, suffix).encode(encoding))
+        == expected
+    )
+    assert list(load_corpus(expected)["text"]) == expected
+
+
+@seeded
+@given(
+    suffix=st.sampled_from(["jsonl", "json", "csv", "tsv"]),
+    start=st.integers(0, 250),
+    length=st.integers(0, 250),
+    noise=st.binary(max_size=4),
+    zipped=st.booleans(),
+)
+def test_a_damaged_file_is_read_or_refused_by_name(tmp_path_factory, suffix, start, length, noise, zipped):
+    data = serialise(TEXTS, suffix).encode()
+    data = gzip.compress(data, mtime=0) if zipped else data
+    try:
+        texts = read(
+            tmp_path_factory.getbasetemp(), f"bad.{suffix}", data[:start] + noise + data[start + length :]
+        )
+    except ValueError as error:
+        assert type(error) is ValueError
+        assert f"bad.{suffix}" in str(error)
+    else:
+        assert all(text.strip() for text in texts)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.parquet.gz"])
+def test_parquet(tmp_path, name):
+    out = io.BytesIO()
+    pq.write_table(pa.table({"Content": TEXTS, "lang": ["en"] * 3}), out)
+    assert (
+        read(tmp_path, name, gzip.compress(out.getvalue()) if name.endswith("gz") else out.getvalue())
+        == TEXTS
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "id;TEXT\n1;One, really.\n;\n\n2;Two.\n"),
+        ("a.csv", "sep=;\nMy export;\n\nid; Text ;\n1;One, really.;\n2;Two.;\n"),
+        ("a.csv", 'Text\n\nid,text\n1,"One, really."\nid,text\n2,Two.\n'),
+        ("a.csv", 'id, text\n1, "One, really."\n2, Two.\n'),
+        ("a.csv", "text\nOne, really.\nTwo.\n"),
+        ("a.json", '["One, really.", null, " Two."]'),
+        ("a.json", '{"version": "1", "data": [{"text": "One, really."}, {"Text": "Two."}]}'),
+        ("a.json", '{"text": "One, really."}\n{"text": "Two."}'),
+        ("a.jsonl", '{"date": "2024-01-10"}\n{"text": "One, really."}\n{"text": "Two."}'),
+        ("a.jsonl", '{"id": "a", "review": "One, really."}\n{"id": "b", "review": "Two."}'),
+    ],
+)
+def test_untidy_tables(tmp_path, name, content):
+    assert read(tmp_path, name, content) == ["One, really.", "Two."]
+
+
+def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
+    assert read(tmp_path, "a.tsv", 'id\ttext\n1\t"Go," he said.\n2\t"Why\n') == ['"Go," he said.', '"Why']
+
+
+def test_a_named_column_wins(tmp_path):
+    assert read(tmp_path, "a.csv", "text,Long Form\nno,yes\n", text_column="long_form") == ["yes"]
+    assert read(tmp_path, "a.json", '{"gist": "yes", "by": [{"gist": "no"}]}', text_column="gist") == ["yes"]
+
+
+def test_a_json_array_on_one_line_is_read_across_buffers(tmp_path):
+    texts = [f"é{number} " * 9000 + "end" for number in range(70)]
+    assert read(tmp_path, "a.json", json.dumps(texts)) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: .*not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\r{"text": 7}\r', "line 2: 'text' holds 7"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*not a whole Unicode character"),
+        ("a.jsonl", '{"title": "a", "gist": "b"}', "line 1: .*'title' or 'gist'.*--text-column"),
+        ("a.jsonl", '{"code": "A1", "gist": "A long text"}', "line 1: .*'code' or 'gist'"),
+        ("a.jsonl", '{"text": "abc", "paragraph_starts": [0, 9]}', "line 1: .*has 3 characters"),
+        ("a.jsonl", '{"text": "abc", "sentence_starts": [2, 1]}', "line 1: sentence_starts must rise"),
+        ("a.jsonl", '{"text": "abc", "sentence_starts": [0.5]}', "line 1: .*whole numbers"),
+        ("a.json", '[\n"a",\n"b"', "line 3: .*cut short"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quotation mark"),
+        ("a.csv", "text,Text\na,b\n", "line 1: two columns"),
+        ("a.csv", "kind,review\narticle,Good.\nbook,Bad.\n", "line 1: no header.*--text-column"),
+        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: .*mixes UTF-8"),
+        ("a.txt", "café\n".encode("cp1252") + "café\n".encode(), "line 2: .*mixes UTF-8"),
+        ("a.txt", "a\nПривет".encode("cp1251"), "line 2: .*iconv"),
+        ("a.txt", "今天天气很好".encode("gbk"), "line 1: .*iconv"),
+        ("a.txt", "abc".encode("utf-16")[:-1], "damaged utf-16"),
+        ("a.txt", b"PK\3\4\0\0", "line 1: .*not a text file"),
+        ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "gzip data is damaged"),
+        ("a.parquet", "text", "not a readable Parquet file"),
+        ("a.docx", "text", "found no .txt"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "bytes",
+)
+def test_a_refusal_names_the_file_the_line_and_the_cause(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read(tmp_path, name, content)
+
+
+def test_what_is_skipped_or_assumed_is_counted(tmp_path):
+    (tmp_path / "a.csv").write_bytes("Title\nid,text\n1,café\n2,\n,\n1,b\n".encode("cp1252"))
+    (tmp_path / "b.png").touch()
+    with pytest.warns(CorpusWarning) as caught:
+        assert list(load_corpus(tmp_path)["id"]) == ["1", "1~2"]
+    for note in (
+        "skipped empty records: 2 (first: a.csv, line 4)",
+        "skipped lines above the header: 1",
+        "skipped files of other types: 1 (first: b.png)",
+        "files read as Windows-1252: 1",
+        "repeated ids given a suffix: 1",
+    ):
+        assert note in str(caught[0].message)
+
+
+def test_the_size_limit_is_exact(tmp_path):
+    assert len(read(tmp_path, "a.txt", "." * MAX_DOCUMENT_CHARACTERS)[0]) == MAX_DOCUMENT_CHARACTERS
+    long = "." * (MAX_DOCUMENT_CHARACTERS + 1)
+    for name, content in [
+        ("a.txt", long),
+        ("a.jsonl", json.dumps({"text": long})),
+        ("a.csv", f"text\n{long}"),
+    ]:
+        with pytest.raises(ValueError, match=f"{name}.*at most 12,000,000 characters"):
+            read(tmp_path, name, content)
+
+
+def test_an_oversized_file_is_refused_before_its_end(tmp_path):
+    with pytest.raises(ValueError, match="at most 12,000,000"):  # reading on would find the NUL
+        read(tmp_path, "a.txt", ("." * 999 + "\n") * (MAX_DOCUMENT_CHARACTERS // 1000 + 1) + "\0")
+
+
+WIKITEXT = [
+    *("", " = One = \n", "", " First . \n", " = x ; y = \n", " Legend . \n", ""),
+    *(" = = Part = = \n", "", " Second . \n", "", "", " = Two = \n", "", " Third . \n"),
+]
+ARTICLES = ["= One =\n\nFirst .\n\n= x ; y =\n\nLegend .\n\n= = Part = =\n\nSecond .", "= Two =\n\nThird ."]
+
+
+def test_wikitext_is_regrouped_into_articles(tmp_path):
+    lines = "".join(line or " \n" for line in WIKITEXT)
+    assert read(tmp_path, "wiki.valid.raw", lines) == ARTICLES
+    assert read(tmp_path, "wiki.txt", lines.replace(" \n", "\r\n")) == ARTICLES
+    assert read(tmp_path, "wiki.jsonl", serialise(WIKITEXT, "jsonl")) == ARTICLES
+    without_blanks = [" = One = \n", " First . \n", " = Two = \n", " Third . \n"]
+    assert list(load_corpus(without_blanks)["text"]) == ["= One =\n\nFirst .", ARTICLES[1]]
+    assert list(load_corpus(ARTICLES)["text"]) == ARTICLES
+
+
+def test_an_indented_block_keeps_its_first_indent():
+    assert load_corpus(["\n    a = 1 \n    b = 2\n"])[0]["text"] == "    a = 1\n    b = 2"
+
+
+@seeded
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["e\u0301a", "한", "\u1112\u1161", "x"]), st.text(" \r\n\xa0\ufeff")),
+        min_size=1,
+    )
+)
+def test_boundaries_follow_their_characters_through_cleaning(parts):
+    text, starts = "\ufeff\r\n", []
+    for number, (word, space) in enumerate(parts):
+        starts.append(len(text))
+        text += f"<{number}>{word}{space}"
+    (document,) = load_corpus([{"text": text, "paragraph_starts": starts[::2], "sentence_starts": starts}])
+    expected = [document["text"].index(f"<{number}>") for number in range(len(parts))]
+    assert document["sentence_starts"] == expected
+    assert document["paragraph_starts"] == expected[::2]
