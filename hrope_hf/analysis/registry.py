@@ -10,7 +10,7 @@ from typing import Any, Literal
 class Analysis:
     """Where a named analysis lives, and what it needs of the model.
 
-    `function(subject)` takes a `loading.Subject` and returns `{result name: Result}`. It raises
+    `function(subject, **options)` takes a `loading.Subject` and returns `{result name: Result}`. It raises
     `loading.NotApplicable` for a model that it can't measure. `needs` is "backbone" (a causal model, with or
     without its head), "head" (a causal model that gives a loss) or "encoder" (any model, causal or not).
     """
@@ -20,7 +20,7 @@ class Analysis:
     help: str
     needs: Literal["backbone", "head", "encoder"] = "backbone"
 
-    def load(self) -> Callable[[Any], dict[str, Any]]:
+    def load(self) -> Callable[..., dict[str, Any]]:
         return getattr(importlib.import_module(f".{self.module}", __package__), self.function)
 
 

@@ -1,0 +1,144 @@
+"""One pass over the documents: with progress, shared among processes, and resumable."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from safetensors import SafetensorError
+from safetensors import numpy as safetensors
+from tqdm.auto import tqdm
+
+from ..files import read_json
+from .pairs import Arrays, add_padded
+from .storage import write_atomically
+
+# The work between two saves lasts at least this many times as long as a save.
+WORK_PER_SAVE = 30
+
+
+@dataclass
+class Sweep:
+    """What a pass gathered: arrays for each document, by its key, and sums pooled over all of them."""
+
+    documents: dict[int, Arrays] = field(default_factory=dict)
+    totals: Arrays = field(default_factory=dict)
+
+    def part(self, prefix: str) -> "Sweep":
+        """The arrays whose names start with `prefix`, under the rest of their names."""
+
+        def select(arrays: Arrays) -> Arrays:
+            return {
+                name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)
+            }
+
+        return Sweep({key: select(arrays) for key, arrays in self.documents.items()}, select(self.totals))
+
+
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    """The inverse of `Sweep.part`, for one document."""
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def processes(distributed: bool = True) -> tuple[int, int]:
+    """This process's index and the number of processes, which is 1 outside `accelerate launch`."""
+    if not distributed or int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        return 0, 1
+    state = PartialState(cpu=not torch.accelerator.is_available())
+    return state.process_index, state.num_processes
+
+
+def run_sweep(
+    name: str,
+    keys: Sequence[int],
+    measure: Callable[[int, Arrays], Arrays],
+    *,
+    folder: Path | None,
+    progress: bool,
+    distributed: bool,
+) -> Sweep:
+    """Call `measure(index, totals)` for each document that `folder` doesn't have yet.
+
+    Every process gets the whole result, with the documents in the order of `keys`.
+    """
+    rank, count = processes(distributed)
+    path = folder / f"{name}.{rank}.safetensors" if folder else None
+    sweep = _load(path) if path and path.exists() else Sweep()
+    mine = range(rank, len(keys), count)
+    pending = [index for index in mine if keys[index] not in sweep.documents]
+    next_save = 0.0
+    with tqdm(
+        pending,
+        desc=name,
+        unit="doc",
+        total=len(mine),
+        initial=len(mine) - len(pending),
+        disable=not progress or rank > 0,
+        mininterval=0.5 if sys.stderr.isatty() else 10,
+    ) as indices:
+        for index in indices:
+            sweep.documents[keys[index]] = measure(index, sweep.totals)
+            # Only between documents, when the totals and the documents agree.
+            if path and (time.monotonic() >= next_save or index == pending[-1]):
+                started = time.monotonic()
+                _save(sweep, path)
+                next_save = time.monotonic() + WORK_PER_SAVE * (time.monotonic() - started)
+    if count > 1:
+        sweep = _join(gather_object([sweep]))
+    return Sweep({key: sweep.documents[key] for key in keys}, sweep.totals)
+
+
+def check_resumable(folder: Path, fingerprint: dict[str, Any]) -> None:
+    """Record what `folder`'s partial work is of, or refuse it if it was of something else."""
+    path = folder / "analysis-settings.json"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(fingerprint, indent=1).encode())
+    saved = read_json(path)
+    changes = [
+        f"{name} was {saved.get(name)!r}, now {now!r}"
+        for name, now in fingerprint.items()
+        if saved.get(name) != now
+    ]
+    if changes:
+        raise ValueError(
+            f"{folder} holds an analysis with other settings: {'; '.join(changes)}. "
+            "Restore them to resume, or use a new folder."
+        )
+
+
+def _join(parts: Sequence[Sweep]) -> Sweep:
+    whole = Sweep()
+    for part in parts:
+        whole.documents |= part.documents
+        for name, total in part.totals.items():
+            whole.totals[name] = add_padded(whole.totals.get(name), total)
+    return whole
+
+
+def _save(sweep: Sweep, path: Path) -> None:
+    arrays = {"keys": np.array(list(sweep.documents), np.int64), **prefixed("totals/", sweep.totals)}
+    for key, document in sweep.documents.items():
+        arrays |= prefixed(f"{key}/", document)
+    contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+    write_atomically(path, safetensors.save(contiguous))
+
+
+def _load(path: Path) -> Sweep:
+    try:
+        arrays = safetensors.load_file(path)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged. Delete it to run that analysis again.") from error
+    sweep = Sweep({key: {} for key in arrays.pop("keys").tolist()})
+    for name, array in arrays.items():
+        owner, _, rest = name.partition("/")
+        (sweep.totals if owner == "totals" else sweep.documents[int(owner)])[rest] = array
+    return sweep
