@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -19,6 +20,7 @@ _SCHEMA = pa.schema(
     ]
 )
 _LONGEST_SEPARATOR = 16  # tokens
+_SAMPLE_DOCUMENTS = 20
 
 
 def make_windows(
@@ -30,7 +32,11 @@ def make_windows(
     add_eos: bool = True,
 ) -> Dataset:
     """The rows of `iter_windows` as a Dataset, mapped from a temporary file when it is large."""
-    rows = iter_windows(documents, tokenizer, context, min_tokens=min_tokens, add_eos=add_eos)
+    documents = iter(documents)
+    sample = list(islice(documents, _SAMPLE_DOCUMENTS))
+    if getattr(tokenizer, "rules", None) == "prose":
+        warn_if_lines(sample)
+    rows = iter_windows(chain(sample, documents), tokenizer, context, min_tokens=min_tokens, add_eos=add_eos)
     windows = store(rows, _SCHEMA, "input_ids")
     if len(windows) == 0:
         raise ValueError(f"No document has {min_tokens} tokens, so there are no windows. Use longer texts.")
@@ -61,9 +67,7 @@ def iter_windows(
     if context < max(min_tokens, len(prefix) + 1):
         raise ValueError(f"A context of {context} tokens is too short for a window. Raise the context.")
     suffix = [tokenizer.eos_token_id] if add_eos and tokenizer.eos_token_id is not None else []
-    for number, batch in enumerate(batches(documents, lambda document: len(document["text"]))):
-        if number == 0 and tokenizer.rules == "prose":
-            warn_if_lines(batch)
+    for batch in batches(documents, lambda document: len(document["text"])):
         for document, encoding in zip(batch, _encode(batch, tokenizer), strict=True):
             for window in _cut(encoding, tokenizer, context, prefix, suffix, _has_structure(document)):
                 if len(window["input_ids"]) >= min_tokens:
