@@ -1,0 +1,44 @@
+"""The `hrope` command's front door.
+
+It stands outside the package because importing that imports transformers, and `hrope --help` shouldn't wait.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "study": "train variants side by side, analyse them and write a report",
+    "train": "train one model, from scratch or from a checkpoint",
+    "analyze": "measure how any checkpoint treats paragraphs",
+    "convert": "turn a pretrained Llama, Mistral or Qwen model into an hRoPE model",
+    "segment": "show the paragraphs and sentences that the rules find in a file",
+    "publish": "push a checkpoint or a whole study to the Hub, with model cards",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="hrope",
+        description="Hierarchical rotary position encoding for transformers.",
+        epilog="Run `hrope COMMAND --help` for a command's options. First try: "
+        "hrope study --preset demo --out runs/demo",
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    chosen = parser.parse_args(arguments[:1])
+    if chosen.version:
+        from importlib.metadata import version
+
+        print("hrope", version("hrope-hf"))
+        return 0
+    if chosen.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+
+    from hrope_hf.cli import run_command
+
+    return run_command(chosen.command, arguments[1:])

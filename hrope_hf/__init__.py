@@ -1,1 +1,66 @@
-"""Hierarchical rotary position encoding for transformers."""
+"""Hierarchical rotary position encoding for transformers. Importing it registers the Auto classes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from .convert import convert
+from .model.configuration_hrope import HRopeConfig
+from .model.modeling_hrope import FAMILIES as _FAMILIES
+from .model.modeling_hrope import HRopeForCausalLM, HRopeModel
+from .model.tokenization_hrope import HRopeTokenizer
+
+if TYPE_CHECKING:
+    from . import analysis
+    from .data import load_corpus
+    from .report import plot
+    from .study import StudyConfig, run_study
+    from .training import FrequencyRamp, TrainConfig, train
+
+__all__ = [
+    "FrequencyRamp",
+    "HRopeConfig",
+    "HRopeForCausalLM",
+    "HRopeModel",
+    "HRopeTokenizer",
+    "StudyConfig",
+    "TrainConfig",
+    "analysis",
+    "convert",
+    "load_corpus",
+    "plot",
+    "run_study",
+    "train",
+]
+
+# Imported on first use, so that loading a model doesn't wait for Trainer, datasets or Matplotlib.
+_LAZY = {
+    "FrequencyRamp": ".training",
+    "StudyConfig": ".study",
+    "TrainConfig": ".training",
+    "load_corpus": ".data",
+    "plot": ".report",
+    "run_study": ".study",
+    "train": ".training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "analysis":
+        return import_module(".analysis", __name__)
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _register() -> None:
+    for model_class in _FAMILIES.values():
+        config_class = model_class.config_class
+        AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
+        AutoModel.register(config_class, model_class.backbone_class, exist_ok=True)
+        AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)
+        AutoTokenizer.register(config_class, HRopeTokenizer, exist_ok=True)
+
+
+_register()

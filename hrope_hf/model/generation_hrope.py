@@ -1,0 +1,77 @@
+"""What `generate` needs in order to carry a prompt's ids through decoding."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch.nn.functional import pad
+
+from .inputs import check_ids
+from .trace_cache import cached_length
+
+ID_NAMES = ("paragraph_ids", "sentence_ids")
+
+
+class HRopeGenerationMixin:
+    def generate(self: Any, inputs: torch.Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        """As in transformers. `paragraph_ids` and `sentence_ids` of the prompt are optional.
+
+        Ids that are given win. Each new token's are the previous token's plus the segmenter's step.
+        """
+        if kwargs.get("coordinates") is not None:
+            raise ValueError(
+                "generate can't extend explicit coordinates to new tokens. Pass paragraph_ids and sentence_ids."
+            )
+        if any(kwargs.get(name) is not None for name in ID_NAMES):
+            prompts = (inputs, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+            prompt = next((tensor for tensor in prompts if tensor is not None), None)
+            if prompt is None:
+                raise ValueError(
+                    "paragraph_ids and sentence_ids were given without a prompt. Pass input_ids too."
+                )
+            check_ids(kwargs.get("paragraph_ids"), kwargs.get("sentence_ids"), tuple(prompt.shape[:2]))
+            config = kwargs.get("generation_config") or (args[0] if args else None) or self.generation_config
+            if kwargs.get("token_healing", config.token_healing):
+                raise ValueError(
+                    "token_healing rewrites the prompt, so its ids no longer fit. Leave them out."
+                )
+            # A mask longer than the prompt means that the prompt goes on from a cache. Align ids with the mask.
+            mask = kwargs.get("attention_mask")
+            if mask is not None and mask.shape[-1] > prompt.shape[1]:
+                for name in ID_NAMES:
+                    kwargs[name] = pad(kwargs[name], (mask.shape[-1] - prompt.shape[1], 0))
+        return super().generate(inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: torch.Tensor,
+        *args: Any,
+        inputs_embeds: torch.Tensor | None = None,  # `generate` looks for this name in the signature.
+        paragraph_ids: torch.Tensor | None = None,
+        sentence_ids: torch.Tensor | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        inputs = super().prepare_inputs_for_generation(  # type: ignore[misc]
+            input_ids, *args, inputs_embeds=inputs_embeds, **kwargs
+        )
+        # With a static cache the mask has just become 4-D, which no longer shows the padding.
+        step = {"padding_mask": kwargs.get("attention_mask")}
+        if paragraph_ids is not None and sentence_ids is not None:
+            tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
+            start = cached_length(inputs.get("cache"))
+            if start < paragraph_ids.shape[1]:
+                columns = slice(start, start + tokens.shape[1])
+                step.update(paragraph_ids=paragraph_ids[:, columns], sentence_ids=sentence_ids[:, columns])
+        inputs["generation_step"] = step
+        return inputs
+
+    def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+        # A stock assistant would refuse the ids. An assistant only drafts, so it can do without them.
+        model_kwargs = {name: value for name, value in model_kwargs.items() if name not in ID_NAMES}
+        return super()._get_candidate_generator(*args, model_kwargs=model_kwargs, **kwargs)  # type: ignore[misc]
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # Raised here because the forward pass would raise in a worker thread, out of the caller's sight.
+        raise ValueError(
+            "Continuous batching uses a paged cache, which can't hold hRoPE's per-token structure. "
+            "Use generate with a dynamic or static cache."
+        )

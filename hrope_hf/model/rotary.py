@@ -1,0 +1,169 @@
+"""The momenta M, and the rotation by coordinates · M."""
+
+import json
+import zlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers import initialization as init
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+PARAGRAPH_ROW, SENTENCE_ROW, TOKEN_ROW = range(3)
+
+# Checksums of these are saved beside M, in this order, so the tuple is part of the checkpoint format.
+DEFINING_FIELDS = (
+    "rotary_layout",
+    "rotary_split",
+    "paragraph_base",
+    "sentence_base",
+    "paragraph_top_frequency",
+    "sentence_top_frequency",
+    "token_top_frequency",
+    "learned_scales",
+    "conversion",
+    "conversion_unit_tokens",
+    "rope_parameters",
+)
+# Only these keys of `rope_parameters` count, so a default that transformers adds later can't lock a checkpoint.
+DEFINING_ROPE_KEYS = ("rope_type", "rope_theta", "factor")
+
+
+def _ladder(pairs: int, base: float) -> torch.Tensor:
+    # Llama's own order of operations, so that `flat` matches it to the bit.
+    return 1.0 / base ** (torch.arange(0, 2 * pairs, 2, dtype=torch.float32, device="cpu") / (2 * pairs))
+
+
+def _stock_rope(config: Any) -> tuple[torch.Tensor, float]:
+    """The frequencies [pairs] and the factor on cos and sin of the stock model with this config."""
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        return _ladder(config.rotary_pairs, rope["rope_theta"]), 1.0
+    with torch.device("cpu"):
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+
+
+def initial_momenta(config: Any) -> torch.Tensor:
+    """M [3, pairs] as the config defines it, before any training."""
+    momenta = torch.zeros(3, config.rotary_pairs, dtype=torch.float32, device="cpu")
+    if config.rotary_layout == "none":
+        return momenta
+    if config.rotary_layout == "flat" or config.conversion == "exact":
+        momenta[TOKEN_ROW] = _stock_rope(config)[0]
+        return momenta
+
+    if config.conversion == "axial":
+        # The source's pairs run from fast to slow, and keep their places.
+        tokens, sentences, paragraphs = _stock_rope(config)[0].split(config.rotary_split[::-1])
+        paragraph_tokens, sentence_tokens = config.conversion_unit_tokens
+        blocks = [tokens, sentences * sentence_tokens, paragraphs * paragraph_tokens]
+        momenta = torch.block_diag(*(block[None] for block in blocks)).flip(0)
+    else:
+        bases = (config.paragraph_base, config.sentence_base, config.rope_parameters["rope_theta"])
+        tops = (config.paragraph_top_frequency, config.sentence_top_frequency, config.token_top_frequency)
+        ladders = zip(config.rotary_split, bases, tops, strict=True)
+        momenta = torch.block_diag(*(top * _ladder(pairs, base)[None] for pairs, base, top in ladders))
+    if config.rotary_layout == "sentence":
+        momenta[PARAGRAPH_ROW] = 0
+    return momenta
+
+
+def _checksums(config: Any) -> list[int]:
+    def canonical(value: Any) -> Any:
+        if isinstance(value, dict):
+            return [canonical(value.get(key)) for key in DEFINING_ROPE_KEYS]
+        if isinstance(value, list | tuple):
+            return [canonical(item) for item in value]
+        return float(value) if isinstance(value, int) else value
+
+    return [zlib.crc32(json.dumps(canonical(getattr(config, name))).encode()) for name in DEFINING_FIELDS]
+
+
+class HRopeRotary(nn.Module):
+    """Holds M in float32, whatever the model's dtype, and turns coordinates into cos and sin.
+
+    A learned M is the fixed `momenta` plus `momenta_bias`, which starts at zero. Trainer exempts parameters
+    named "bias" from weight decay, which would otherwise slow every rotation.
+    """
+
+    momenta: torch.Tensor
+    attention_scaling: torch.Tensor
+    definition: torch.Tensor
+    momenta_bias: nn.Parameter | None
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        shape = (3, config.rotary_pairs)
+        self.register_buffer("momenta", torch.empty(shape, dtype=torch.float32))
+        self.register_buffer("attention_scaling", torch.empty(1, dtype=torch.float32))
+        self.register_buffer("definition", torch.empty(len(DEFINING_FIELDS), dtype=torch.int64))
+        learned = config.rotary_layout == "mixed"
+        self.register_parameter(
+            "momenta_bias", nn.Parameter(torch.empty(shape, dtype=torch.float32)) if learned else None
+        )
+        self.learned_scales = tuple(config.learned_scales)
+        self.initialize(config)
+
+    def initialize(self, config: Any) -> None:
+        """Fill whatever a checkpoint didn't: transformers' `init` functions skip loaded tensors."""
+        with torch.no_grad():
+            init.copy_(self.momenta, initial_momenta(config))
+            init.constant_(self.attention_scaling, _stock_rope(config)[1])
+            init.copy_(self.definition, torch.tensor(_checksums(config), device="cpu"))
+            if self.momenta_bias is not None:
+                init.zeros_(self.momenta_bias)
+
+    def check_definition(self, config: Any) -> None:
+        """Raise if the config describes another M than the one that came with the weights."""
+        if self.definition.is_meta or not self.definition.any():
+            return  # Not loaded in this process: offloaded, or waiting for FSDP's broadcast.
+        pairs = zip(DEFINING_FIELDS, self.definition.tolist(), _checksums(config), strict=True)
+        changed = [name for name, saved, current in pairs if saved != current]
+        if changed:
+            raise ValueError(
+                f"{', '.join(changed)} can't be changed when loading: the rotary matrix is saved with the "
+                "weights, so the change would have no effect. Load with the saved value, or train a new model."
+            )
+
+    def matrix(self) -> torch.Tensor:
+        """M [3, pairs]."""
+        if self.momenta.dtype != torch.float32:
+            raise ValueError(
+                f"The rotary matrix was cast to {self.momenta.dtype}, which shifts every angle. Keep buffers "
+                "in float32; with FSDP, use version 2."
+            )
+        if self.momenta_bias is None:
+            return self.momenta
+        rows = zip(self.momenta_bias.float(), self.learned_scales, strict=True)
+        return self.momenta + torch.stack([row * scale for row, scale in rows])
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        position_ids: torch.Tensor | None = None,
+        coordinates: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """cos and sin [batch, T, head_dim], in the dtype of `x`, for coordinates [batch, T, 3].
+
+        The stock decoder also calls this, with no coordinates. The attention hook replaces that answer.
+        """
+        if coordinates is None:
+            return None
+        precision = torch.promote_types(x.dtype, torch.float32)
+        momenta = self.matrix().to(coordinates.device, precision)
+        paragraph, sentence, token = coordinates.to(precision).split(1, dim=-1)
+        # Products and sums, because autocast and TF32 would round a matmul.
+        angles = (
+            paragraph * momenta[PARAGRAPH_ROW] + sentence * momenta[SENTENCE_ROW] + token * momenta[TOKEN_ROW]
+        )
+        scaling = self.attention_scaling.to(angles.device)
+        cos, sin = (angles.cos() * scaling).to(x.dtype), (angles.sin() * scaling).to(x.dtype)
+        return torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        def keep_dtype(tensor: torch.Tensor) -> torch.Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(keep_dtype, recurse)

@@ -1,0 +1,69 @@
+"""Held-out loss and perplexity, as an `evaluate` metric that needs no network."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+import evaluate
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+from tqdm.auto import tqdm
+
+IGNORE = -100
+
+
+class HeldOutLoss(evaluate.Metric):
+    """Every predicted token weighs the same. Padding and each window's first token are not predicted."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        return evaluate.MetricInfo(
+            description="Mean negative log-likelihood per token, in nats, and its exponential.",
+            citation="",
+            features=datasets.Features(
+                {"nats": datasets.Value("float64"), "tokens": datasets.Value("int64")}
+            ),
+        )
+
+    def _compute(self, nats: Sequence[float], tokens: Sequence[int]) -> dict[str, float]:
+        loss = math.fsum(nats) / sum(tokens)
+        perplexity = math.exp(min(loss, math.log(sys.float_info.max)))
+        return {"token_loss": loss, "perplexity": perplexity, "tokens": sum(tokens)}
+
+
+def window_sums(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Each window's summed loss and its number of predicted tokens, [batch, 2]."""
+    targets = labels[:, 1:]
+    nats = [
+        cross_entropy(row[:-1].float(), target, ignore_index=IGNORE, reduction="sum")
+        for row, target in zip(logits, targets, strict=True)
+    ]
+    return torch.stack([torch.stack(nats), (targets != IGNORE).sum(dim=1).float()], dim=1)
+
+
+def score(sums: Any) -> dict[str, float]:
+    """`token_loss`, `perplexity` and `tokens`, from the rows of `window_sums`."""
+    metric = HeldOutLoss(keep_in_memory=True)
+    return metric.compute(nats=sums[:, 0].tolist(), tokens=[int(count) for count in sums[:, 1]])
+
+
+def evenly_spread(windows: Any, limit: int | None) -> Any:
+    """At most `limit` windows, from all through the corpus."""
+    if limit is not None and limit < 1:
+        raise ValueError(f"max_eval_windows must be at least 1, not {limit}.")
+    if limit is None or len(windows) <= limit:
+        return windows
+    return windows.select(np.linspace(0, len(windows) - 1, limit).round().astype(int))
+
+
+@torch.no_grad()
+def mean_loss(model: Any, windows: Any) -> dict[str, float]:
+    """`score` for a stock or a bound model, outside a Trainer. It moves the model to the accelerator, if any."""
+    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
+    sums = []
+    for window in tqdm(windows, desc="Scoring", leave=False):
+        input_ids = torch.tensor([window["input_ids"]], device=model.device)
+        sums.append(window_sums(model(input_ids, use_cache=False).logits, input_ids))
+    return score(torch.cat(sums).cpu())

@@ -1,0 +1,41 @@
+"""Model sizes and schedules, as `TrainConfig` fields."""
+
+from typing import Any
+
+_SMALL: dict[str, Any] = {
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "hidden_size": 128,
+    "vocab_size": 4096,
+    "context": 512,
+    "batch_size": 4,
+    "max_steps": 800,
+    "learning_rate": 3e-3,
+    "warmup_steps": 40,
+}
+
+SIZES: dict[str, dict[str, Any]] = {
+    "demo": {**_SMALL, "max_steps": 300, "warmup_steps": 20, "max_eval_windows": 128},
+    "small": _SMALL,
+    # The paper gives the shape, the batch and the steps. The tokenizer and the schedule are our choice.
+    "paper": {
+        "num_hidden_layers": 8,
+        "num_attention_heads": 8,
+        "hidden_size": 512,
+        "tokenizer": "openai-community/gpt2",
+        "context": 1024,
+        "batch_size": 16,
+        "max_steps": 5000,
+        "learning_rate": 6e-4,
+        "warmup_steps": 200,
+    },
+}
+
+# For a run that starts from a checkpoint, which brings its own shape and tokenizer.
+FINE_TUNING: dict[str, Any] = {
+    "context": 512,
+    "batch_size": 4,
+    "max_steps": 200,
+    "learning_rate": 1e-4,
+    "warmup_steps": 20,
+}

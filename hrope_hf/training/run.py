@@ -1,0 +1,179 @@
+"""A training run, from a corpus to a checkpoint and its record."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ..data import corpus_hash, describe_corpus, load_corpus, load_held_out, make_windows, measure_density
+from ..files import claim_folder, read_json, write_json
+from ..model.rotary import PARAGRAPH_ROW
+from .config import TrainConfig
+from .metrics import evenly_spread
+from .ramp import FrequencyRamp
+from .starting_point import make_model, make_tokenizer
+from .trainer import COLUMNS, HRopeTrainer, last_checkpoint, training_arguments
+
+RECORD_FILE = "training.json"
+RECORD_VERSION = 1
+# Holds the settings while the run is unfinished.
+PLAN_FILE = "unfinished.json"
+DEFAULT_RAMP = 0.1
+# Held-out windows behind each point of the loss curve. The final figure uses them all.
+CURVE_WINDOWS = 32
+
+
+def train(config: TrainConfig) -> Path:
+    """Train a model, and return the folder that holds it, its tokenizer and `training.json`.
+
+    With `resume=True`, an interrupted run continues to the weights of an unbroken one, and a finished run
+    is returned as it is. It also runs under `torchrun` and `accelerate launch`.
+    """
+    config = config.resolved()
+    assert config.context is not None
+    out = claim_folder(config.out, resume=config.resume, create=False)
+    args = training_arguments(config)
+    say: Callable[..., None] = print if args.process_index == 0 else lambda *_, **__: None
+
+    reading: dict[str, Any] = {"text_column": config.text_column, "config": config.data_config}
+    reading.update(streaming=config.streaming, max_documents=config.max_documents)
+    with args.main_process_first():
+        documents, held_out = (
+            load_corpus(config.data, "train", **reading),
+            load_held_out(config.data, **reading),
+        )
+    plan = {
+        "record_version": RECORD_VERSION,
+        "settings": config.to_dict(),
+        "data_hash": corpus_hash(documents),
+        "held_out_hash": corpus_hash(held_out),
+    }
+    if _check_resume(out, plan):
+        return out
+
+    with args.main_process_first():
+        tokenizer = make_tokenizer(config, documents)
+        windows = make_windows(documents, tokenizer, config.context)
+        held_out_windows = evenly_spread(
+            make_windows(held_out, tokenizer, config.context), config.max_eval_windows
+        )
+    density = measure_density(windows)
+    say(describe_corpus(documents, tokenizer.rules, density))
+    model = make_model(config, tokenizer, density.mean_paragraph_tokens)
+    # A model of the user's own boundaries stays unbound, so that a tool that drops the ids fails.
+    own_structure = not {"paragraph_starts", "sentence_starts"}.isdisjoint(documents.column_names)
+    model.bind_tokenizer(None if own_structure else tokenizer)
+
+    epochs = args.max_steps * config.batch_size / len(windows)
+    say(
+        f"Training {model.config.variant_name}: {model.num_parameters():,} parameters, {args.max_steps:,} steps "
+        f"of {config.batch_size} × {config.context} tokens, {epochs:.2f} epochs, on {args.device.type}.",
+        flush=True,
+    )
+    trainer = HRopeTrainer(
+        model=model,
+        args=args,
+        train_dataset=windows.select_columns(COLUMNS),
+        eval_dataset=evenly_spread(held_out_windows, CURVE_WINDOWS).select_columns(COLUMNS),
+        processing_class=tokenizer,
+        callbacks=_ramps(config, model),
+        momenta_learning_rate=config.momenta_learning_rate,
+    )
+    if args.should_save:
+        out.mkdir(parents=True, exist_ok=True)
+        write_json(out / PLAN_FILE, plan)
+    checkpoint = last_checkpoint(out)
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    history = list(trainer.state.log_history)
+    metrics = trainer.evaluate(held_out_windows.select_columns(COLUMNS))
+    if not math.isfinite(metrics["eval_loss"]):
+        raise ValueError("Training diverged: the held-out loss isn't finite. Lower --learning-rate.")
+
+    model.config.use_cache = True  # Trainer turned it off.
+    trainer.save_model(_internal_call=True)
+    fastest_turn = _fastest_turn(model)
+    record = {
+        **plan,
+        "versions": {name: version(name) for name in ("hrope-hf", "transformers", "torch")},
+        "variant": model.config.variant_name,
+        "rules": tokenizer.rules,
+        "own_structure": own_structure,
+        "parameters": model.num_parameters(),
+        "documents": len(documents),
+        "windows": len(windows),
+        "density": {name: _finite(value) for name, value in vars(density).items()},
+        "epochs": epochs,
+        "fastest_paragraph_turn": fastest_turn,
+        "train_history": _curve(history, "loss"),
+        "held_out_history": _curve(history, "eval_loss"),
+        "held_out_loss": metrics["eval_loss"],
+        "held_out_perplexity": metrics["eval_perplexity"],
+        "held_out_tokens": metrics["eval_tokens"],
+    }
+    if args.should_save:
+        _finish(out, record, keep_checkpoints=config.save_steps is not None)
+    trainer.accelerator.wait_for_everyone()
+    say(
+        f"Held-out loss {metrics['eval_loss']:.4f} nats, perplexity {metrics['eval_perplexity']:.1f}, over "
+        f"{metrics['eval_tokens']:,} tokens. Fastest turn: {fastest_turn:.3g} rad per paragraph. Saved in {out}"
+    )
+    if args.push_to_hub:
+        trainer.push_to_hub()
+    return out
+
+
+def _check_resume(out: Path, plan: dict[str, Any]) -> bool:
+    """Whether the folder holds this very run, finished. Raises if it holds another."""
+    saved_file = next((out / name for name in (RECORD_FILE, PLAN_FILE) if (out / name).exists()), None)
+    if saved_file is None:
+        if out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir()):
+            raise FileExistsError(f"{out} holds files, but no training run to resume. Choose another --out.")
+        return False
+    saved, settings = read_json(saved_file), json.loads(json.dumps(plan["settings"]))
+    changed = [
+        f"{name} was {value!r} and is now {settings.get(name)!r}"
+        for name, value in saved["settings"].items()
+        if settings.get(name) != value and name != "data"  # The text counts, wherever it now lies.
+    ]
+    if any(saved[name] != plan[name] for name in ("data_hash", "held_out_hash")):
+        changed.append("the corpus has changed")
+    if changed:
+        raise ValueError(f"Can't resume {out}: {'; '.join(changed)}. Restore that, or choose another --out.")
+    return saved_file.name == RECORD_FILE
+
+
+def _finish(out: Path, record: dict[str, Any], *, keep_checkpoints: bool) -> None:
+    # The record marks the run as finished, so nothing is removed until it is written.
+    write_json(out / RECORD_FILE, record)
+    (out / PLAN_FILE).unlink()
+    if not keep_checkpoints:
+        for folder in out.glob("checkpoint-*"):
+            shutil.rmtree(folder)
+
+
+def _ramps(config: TrainConfig, model: Any) -> list[FrequencyRamp]:
+    paragraph = config.ramp_to
+    if paragraph is None and model.config.conversion == "axial" and _fastest_turn(model) < DEFAULT_RAMP:
+        paragraph = DEFAULT_RAMP
+    if not paragraph and not config.ramp_sentences_to:
+        return []
+    return [
+        FrequencyRamp(
+            paragraph=paragraph or None, sentence=config.ramp_sentences_to or None, steps=config.ramp_steps
+        )
+    ]
+
+
+def _fastest_turn(model: Any) -> float:
+    return float(model.get_momenta()[PARAGRAPH_ROW].abs().max())
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _curve(history: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
+    return [{"step": entry["step"], "loss": _finite(entry[key])} for entry in history if key in entry]

@@ -1,0 +1,118 @@
+"""The tokenizer and the model that a run starts from."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TokenizersBackend, set_seed
+
+from ..data import choose_rules
+from ..model.configuration_hrope import HRopeConfig, variant_fields
+from ..model.modeling_hrope import HRopeForCausalLM
+from ..model.tokenization_hrope import HRopeTokenizer
+from .config import SHAPE_FIELDS, TrainConfig
+
+END_OF_TEXT, PADDING = "<|endoftext|>", "<|padding|>"
+
+
+def train_bpe(documents: Any, vocab_size: int) -> TokenizersBackend:
+    """A byte-level BPE of at most `vocab_size` tokens, which loses no character of any text."""
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if vocab_size < len(alphabet) + 2:
+        raise ValueError(
+            f"vocab_size must be at least {len(alphabet) + 2}: every byte, and two special tokens."
+        )
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT, PADDING],
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    bpe.train_from_iterator((batch["text"] for batch in documents.iter(batch_size=64)), trainer)
+    return TokenizersBackend(tokenizer_object=bpe, eos_token=END_OF_TEXT, pad_token=PADDING)
+
+
+def make_tokenizer(config: TrainConfig, documents: Any) -> Any:
+    if config.from_checkpoint is not None:
+        source = AutoConfig.from_pretrained(config.from_checkpoint, trust_remote_code=False)
+        if not hasattr(source, "rotary_layout"):
+            raise ValueError(
+                f"{config.from_checkpoint} is a stock {source.model_type} model. Run `hrope convert` on it first."
+            )
+        tokenizer = AutoTokenizer.from_pretrained(config.from_checkpoint, trust_remote_code=False)
+        if config.rules in (None, getattr(tokenizer, "rules", None)) and hasattr(tokenizer, "rules"):
+            return tokenizer
+    elif config.tokenizer is not None:
+        tokenizer = config.tokenizer
+    else:
+        assert config.vocab_size is not None
+        tokenizer = train_bpe(documents, config.vocab_size)
+    return HRopeTokenizer.wrap(tokenizer, rules=config.rules or choose_rules(documents))
+
+
+def make_model(config: TrainConfig, tokenizer: Any, mean_paragraph_tokens: float) -> Any:
+    """The unbound starting model. For one seed, every variant gets the same weights."""
+    fields: dict[str, Any] = {"control_seed": config.seed}
+    if config.variant is not None:
+        fields.update(variant_fields(config.variant))
+    for name in ("indexing", "paragraph_source", "paragraph_top_frequency"):
+        if getattr(config, name) is not None:
+            fields[name] = getattr(config, name)
+    if math.isfinite(mean_paragraph_tokens):
+        fields["mean_paragraph_tokens"] = mean_paragraph_tokens
+    fields.update(config.model)
+
+    set_seed(config.seed)
+    if config.from_checkpoint is not None:
+        saved = AutoConfig.from_pretrained(config.from_checkpoint, trust_remote_code=False)
+        _check_fields(config.model, type(saved))
+        model = AutoModelForCausalLM.from_pretrained(
+            config.from_checkpoint, dtype=torch.float32, trust_remote_code=False, **fields
+        )
+    else:
+        _check_fields(config.model, HRopeConfig)
+        model = HRopeForCausalLM(HRopeConfig(**{**_shape(config, tokenizer), **fields}))
+
+    if config.context > model.config.max_position_embeddings:
+        raise ValueError(
+            f"The context of {config.context} is longer than the model's {model.config.max_position_embeddings}. "
+            "Lower --context."
+        )
+    if model.config.paragraph_source != "text" and "mean_paragraph_tokens" not in fields:
+        raise ValueError(
+            f"No window holds a paragraph boundary under the {tokenizer.rules!r} rules, so a control has no "
+            "density to match. If each line is a paragraph, pass --rules lines."
+        )
+    return model
+
+
+def _shape(config: TrainConfig, tokenizer: Any) -> dict[str, Any]:
+    assert config.hidden_size is not None and config.num_attention_heads is not None
+    if config.hidden_size % config.num_attention_heads:
+        raise ValueError(
+            f"hidden_size ({config.hidden_size}) must be a multiple of num_attention_heads "
+            f"({config.num_attention_heads})."
+        )
+    return {
+        **{name: getattr(config, name) for name in SHAPE_FIELDS},
+        # A gated feed-forward layer has the usual number of weights at 8/3 of the width.
+        "intermediate_size": 32 * math.ceil(config.hidden_size * 8 / 3 / 32),
+        "vocab_size": len(tokenizer),
+        "max_position_embeddings": config.context,
+        "tie_word_embeddings": True,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+
+
+def _check_fields(fields: dict[str, Any], config_class: type) -> None:
+    """A config takes any keyword without complaint, so a misspelt one would silently do nothing."""
+    known = {item.name for item in dataclasses.fields(config_class)} | {"rope_theta", "attn_implementation"}
+    if unknown := sorted(fields.keys() - known):
+        raise ValueError(f"{config_class.__name__} has no field {', '.join(unknown)}. Check its spelling.")

@@ -1,0 +1,170 @@
+"""The few things that a matched, resumable run needs beyond a stock Trainer."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import RandomSampler
+from transformers import ProgressCallback, Trainer, TrainingArguments
+
+from .config import TrainConfig
+from .metrics import IGNORE, score, window_sums
+
+COLUMNS = ["input_ids", "paragraph_ids", "sentence_ids"]
+# Set from `TrainConfig`'s own fields, so they can't also come through `trainer`.
+OWN_ARGUMENTS = ("max_steps", "learning_rate", "warmup_steps", "weight_decay", "seed", "save_steps")
+REFUSED_ARGUMENTS = {
+    **{name: f"Set {name} on TrainConfig itself." for name in OWN_ARGUMENTS},
+    "output_dir": "Use --out.",
+    "num_train_epochs": "A run's length is --max-steps; it prints the epochs that this makes.",
+    "resume_from_checkpoint": "Use --resume.",
+    "hub_token": "Settings are saved with the run. Log in with `hf auth login`, or set HF_TOKEN.",
+    "auto_find_batch_size": "It would change the batch size. Lower --per-device-train-batch-size.",
+}
+
+
+def collate(windows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+    """Pad on the right. Causal attention never looks that way, so no mask is needed, and SDPA is faster without."""
+
+    def stack(column: str, padding: int) -> torch.Tensor:
+        rows = [torch.tensor(window[column], dtype=torch.int64) for window in windows]
+        return pad_sequence(rows, batch_first=True, padding_value=padding)
+
+    return {**{column: stack(column, 0) for column in COLUMNS}, "labels": stack("input_ids", IGNORE)}
+
+
+def training_arguments(config: TrainConfig) -> TrainingArguments:
+    """Trainer's arguments for a resolved config, with the global batch shared out over the processes."""
+    assert config.max_steps is not None and config.batch_size is not None
+    known = {item.name for item in dataclasses.fields(TrainingArguments) if item.init}
+    for name in config.trainer:
+        if name in REFUSED_ARGUMENTS:
+            raise ValueError(f"Trainer's {name} can't be set here. {REFUSED_ARGUMENTS[name]}")
+        if name not in known:
+            raise ValueError(
+                f"{name!r} is not a field of transformers' TrainingArguments. Check its spelling."
+            )
+    defaults = {
+        "lr_scheduler_type": "cosine",
+        "adam_beta2": 0.95,
+        "logging_steps": max(1, config.max_steps // 50),
+        "logging_nan_inf_filter": False,
+        "eval_strategy": "steps",
+        "eval_steps": max(1, config.max_steps // 5),
+        "save_total_limit": None if config.save_steps else 1,
+        "report_to": "none",
+        "disable_tqdm": False,
+        "dataloader_pin_memory": torch.cuda.is_available(),
+        "ddp_find_unused_parameters": False,
+        "ddp_broadcast_buffers": False,
+        # A push in mid-run would lack the model's code.
+        "hub_strategy": "end",
+        # Otherwise the processes of a CPU launch each train alone.
+        "use_cpu": not torch.accelerator.is_available(),
+    }
+    own = {name: getattr(config, name) for name in OWN_ARGUMENTS}
+    own["save_steps"] = config.save_steps or max(10, config.max_steps // 10)
+    args = TrainingArguments(output_dir=str(config.out), **own, **{**defaults, **config.trainer})
+    if args.n_gpu > 1:
+        args._n_gpu = 1  # DataParallel would multiply the batch. Several GPUs take a launcher.
+
+    per_process, rest = divmod(config.batch_size, args.world_size)
+    accumulation = config.trainer.get("gradient_accumulation_steps")
+    per_device = config.trainer.get("per_device_train_batch_size") or max(
+        1, per_process // (accumulation or 1)
+    )
+    accumulation = accumulation or max(1, per_process // per_device)
+    if rest or per_device * accumulation != per_process:
+        raise ValueError(
+            f"batch_size is the global batch, and {config.batch_size} isn't {args.world_size} processes × "
+            f"{per_device} per device × {accumulation} accumulation steps. Change --batch-size."
+        )
+    args.per_device_train_batch_size, args.gradient_accumulation_steps = per_device, accumulation
+    args.per_device_eval_batch_size = config.trainer.get("per_device_eval_batch_size", per_device)
+    return args
+
+
+def last_checkpoint(folder: Path) -> Path | None:
+    """The newest checkpoint that was written to the end. Trainer writes its state last."""
+    candidates = [path for path in folder.glob("checkpoint-*") if path.name.split("-")[-1].isdigit()]
+    for path in sorted(candidates, key=lambda path: int(path.name.split("-")[-1]), reverse=True):
+        try:
+            json.loads((path / "trainer_state.json").read_text(encoding="utf-8"))
+        except (OSError, ValueError):
+            continue
+        return path
+    return None
+
+
+class LossBar(ProgressCallback):
+    """Shows the losses on the progress bar, in place of a printed line for each."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, state, control, **kwargs)
+        self.losses: dict[str, str] = {}
+        if self.training_bar is not None:
+            self.training_bar.mininterval = 1.0
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Only for the final score. The short ones in mid-run would flicker under the training bar.
+        if self.training_bar is None:
+            super().on_prediction_step(args, state, control, **kwargs)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if self.training_bar is not None:
+            self.losses.update({name: f"{logs[name]:.3f}" for name in ("loss", "eval_loss") if name in logs})
+            self.training_bar.set_postfix(self.losses, refresh=False)
+
+
+class HRopeTrainer(Trainer):
+    def __init__(self, *, momenta_learning_rate: float, **kwargs: Any) -> None:
+        super().__init__(
+            data_collator=collate,
+            preprocess_logits_for_metrics=window_sums,
+            compute_metrics=lambda prediction: score(prediction.predictions),
+            **kwargs,
+        )
+        self.momenta_learning_rate = momenta_learning_rate
+        if self.pop_callback(ProgressCallback):
+            self.add_callback(LossBar)
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        dataset = self.train_dataset if train_dataset is None else train_dataset
+        if self.args.train_sampling_strategy != "random":
+            return super()._get_train_sampler(dataset)
+        # Whole global batches, so that a step sees the same windows however the batch is shared out.
+        batch = self.get_total_train_batch_size(self.args)
+        return RandomSampler(dataset, num_samples=max(batch, len(dataset) // batch * batch))
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        learned = self.model.get_decoder().rotary_emb.momenta_bias
+        if is_new and learned is not None:
+            for group in optimizer.param_groups:
+                group["params"] = [parameter for parameter in group["params"] if parameter is not learned]
+            optimizer.add_param_group(
+                {"params": [learned], "lr": self.momenta_learning_rate, "weight_decay": 0.0}
+            )
+        return optimizer
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        # Trainer's own figure is a mean of batch means, which overweights short windows.
+        output.metrics[f"{metric_key_prefix}_loss"] = output.metrics.pop(f"{metric_key_prefix}_token_loss")
+        return output
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        from ..report.model_card import model_card  # Late, since the report package imports Matplotlib.
+
+        folder = Path(self.args.output_dir)
+        model_card(self.model.config, self.hub_model_id, folder).save(folder / "README.md")
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.args.should_save:
+            # A pickle, which nothing reads back. training.json has the settings.
+            Path(output_dir or self.args.output_dir, "training_args.bin").unlink(missing_ok=True)

@@ -1,0 +1,176 @@
+"""Saving and loading, with the package and without it."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import SETTINGS, SHAPE, prose, run_python, special_ids, tiny_model
+from torch.testing import assert_close
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+    pipeline,
+)
+
+from hrope_hf import HRopeForCausalLM, HRopeModel, HRopeTokenizer
+
+RELEASED = Path(__file__).parents[1] / "released"
+
+
+@pytest.fixture(scope="module")
+def saved(tokenizer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    tiny_model(tokenizer).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("variant", "indexing"), SETTINGS)
+def test_save_load_and_save_again_changes_nothing(tokenizer, tmp_path, variant, indexing):
+    model = tiny_model(tokenizer, variant, indexing=indexing)
+    model.model.rotary_emb.momenta *= 0.7  # As a ramp would: M comes from the weights, not the config.
+    input_ids = tokenizer(prose(1), return_tensors="pt").input_ids
+    model.save_pretrained(tmp_path / "first")
+    AutoModelForCausalLM.from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert torch.equal(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "second")(input_ids).logits, model(input_ids).logits
+    )
+    backbone = AutoModel.from_pretrained(tmp_path / "second")
+    assert type(backbone) is HRopeModel
+    assert torch.equal(backbone(input_ids).last_hidden_state, model.model(input_ids).last_hidden_state)
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
+
+
+def test_pipeline_generates_as_the_model_does(saved, tokenizer):
+    prompt = tokenizer(prose(1), return_tensors="pt")
+    expected = tiny_model(tokenizer).generate(**prompt, max_new_tokens=8)[0].tolist()
+    generator = pipeline("text-generation", str(saved))
+    assert type(generator.tokenizer) is HRopeTokenizer
+    output = generator(prose(1), max_new_tokens=8, do_sample=False, return_tensors=True)
+    assert output[0]["generated_token_ids"] == expected
+
+
+WITHOUT_THE_PACKAGE = """
+import json, sys
+sys.modules["hrope_hf"] = None  # Importing it now fails.
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, pipeline
+
+source, copy, text = sys.argv[1:]
+for auto in (AutoModelForCausalLM, AutoTokenizer):
+    auto.from_pretrained(source, trust_remote_code=True).save_pretrained(copy)
+model, backbone, tokenizer = (
+    auto.from_pretrained(copy, trust_remote_code=True) for auto in (AutoModelForCausalLM, AutoModel, AutoTokenizer)
+)
+encoding = tokenizer(text, return_tensors="pt")
+generator = pipeline("text-generation", copy, trust_remote_code=True)
+print(json.dumps({
+    "paragraph_ids": encoding.paragraph_ids.tolist(),
+    "logits": model(encoding.input_ids).logits.tolist(),
+    "hidden": backbone(**encoding).last_hidden_state.tolist(),
+    "generated": generator(text, max_new_tokens=8, do_sample=False, return_tensors=True)[0]["generated_token_ids"],
+}))
+"""
+
+
+def test_a_checkpoint_stands_alone(saved, tokenizer, tmp_path):
+    output = run_python(
+        "-c",
+        WITHOUT_THE_PACKAGE,
+        saved,
+        tmp_path / "copy",
+        prose(1),
+        env={"HF_MODULES_CACHE": str(tmp_path / "modules")},
+    )
+    result = json.loads(output.splitlines()[-1])
+    model, encoding = tiny_model(tokenizer), tokenizer(prose(1), return_tensors="pt")
+    assert result["paragraph_ids"] == encoding.paragraph_ids.tolist()
+    assert_close(torch.tensor(result["logits"]), model(**encoding).logits)
+    assert_close(torch.tensor(result["hidden"]), model.model(**encoding).last_hidden_state)
+    assert result["generated"] == model.generate(**encoding, max_new_tokens=8)[0].tolist()
+    assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path / "copy")(**encoding).logits, model(**encoding).logits
+    )
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        {"rotary_layout": "flat"},
+        {"rotary_split": [1, 1, 6]},
+        {"paragraph_top_frequency": 0.5},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    ],
+)
+def test_overriding_what_defines_the_momenta_raises(saved, override):
+    with pytest.raises(ValueError, match=f"{next(iter(override))} can't be changed"):
+        AutoModelForCausalLM.from_pretrained(saved, **override)
+    with pytest.raises(ValueError, match="can't be changed"):
+        HRopeModel.from_pretrained(saved, config=AutoConfig.from_pretrained(saved, **override))
+
+
+def test_a_control_can_be_chosen_at_load(saved, tokenizer):
+    input_ids = tokenizer(prose(1), return_tensors="pt").input_ids
+    control = AutoModelForCausalLM.from_pretrained(saved, paragraph_source="random")
+    assert torch.equal(control(input_ids).logits, tiny_model(tokenizer, "rand_axial")(input_ids).logits)
+    with pytest.raises(ValueError, match="Unknown paragraph_source"):
+        AutoModelForCausalLM.from_pretrained(saved, paragraph_source="shuffled")
+
+
+def test_a_newer_format_is_refused(saved, tmp_path):
+    config = json.loads((saved / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "format_version": 2, "rotary_split": "new"}))
+    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        AutoModel.from_pretrained(tmp_path)
+
+
+def test_models_without_tables_count_as_unbound(saved, tokenizer, tmp_path):
+    LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer))).save_pretrained(tmp_path)
+    bound_config = AutoConfig.from_pretrained(saved)
+    for model in (
+        HRopeForCausalLM.from_pretrained(tmp_path),
+        HRopeForCausalLM.from_pretrained(tmp_path, config=bound_config),
+        HRopeForCausalLM(bound_config),
+    ):
+        assert torch.equal(model.get_momenta(), tiny_model(tokenizer).get_momenta())
+        with pytest.raises(ValueError, match="bind_tokenizer"):
+            model(torch.tensor([[5, 6]]))
+
+
+@pytest.mark.filterwarnings("ignore:The added tokens")
+def test_added_tokens(tokenizer, tmp_path):
+    model, grown = tiny_model(tokenizer), copy.deepcopy(tokenizer)
+    grown.add_tokens(["END.\n\n"])
+    with pytest.raises(ValueError, match="resize_token_embeddings"):
+        model.bind_tokenizer(grown)
+    with pytest.warns(UserWarning, match="bind_tokenizer"):
+        model.resize_token_embeddings(len(grown), pad_to_multiple_of=64, mean_resizing=False)
+    model.bind_tokenizer(grown)
+    model.save_pretrained(tmp_path)
+    encoding = grown("The END.\n\nA bird", return_tensors="pt")
+    derived = AutoModel.from_pretrained(tmp_path).get_coordinates(encoding.input_ids)[..., 0]
+    assert torch.equal(derived, encoding.paragraph_ids)
+    assert derived.max() == 1
+
+
+def test_the_released_checkpoint_still_gives_its_ids_and_logits():
+    folder = RELEASED / "checkpoint-format-1"
+    expected = load_file(folder / "expected.safetensors")
+    encoding = AutoTokenizer.from_pretrained(folder)(
+        (folder / "text.txt").read_text("utf-8"), return_tensors="pt"
+    )
+    for name in ("input_ids", "paragraph_ids", "sentence_ids"):
+        assert torch.equal(encoding[name], expected[name])
+    for source, indexing in (("text", "running"), ("random", "running"), ("periodic", "nested")):
+        model = AutoModelForCausalLM.from_pretrained(folder, paragraph_source=source, indexing=indexing)
+        assert torch.equal(model.get_coordinates(encoding.input_ids), expected[f"{source}.coordinates"])
+        assert_close(
+            model(encoding.input_ids).logits[:, -4:], expected[f"{source}.logits"], atol=1e-4, rtol=0
+        )

@@ -1,0 +1,186 @@
+"""Cached decoding, in every mode of `generate`, against one full uncached pass."""
+
+import copy
+
+import pytest
+import torch
+from support import SETTINGS, SHAPE, prose, special_ids, tiny_model
+from torch.testing import assert_close
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, StaticCache
+
+PROMPTS = [prose(1, 2) + " The old", "A bird walks."]
+NEW = 14
+CLOSE = {"atol": 2e-4, "rtol": 0}
+
+
+@pytest.fixture(params=SETTINGS, ids="-".join)
+def model(request, tokenizer):
+    variant, indexing = request.param
+    return tiny_model(tokenizer, variant, indexing=indexing)
+
+
+@pytest.fixture(params=["derived", "given"])
+def encode(request, tokenizer):
+    """Encodes prompts with no ids, or with ids that the rules would not give."""
+
+    def encode(texts):
+        options = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
+        if request.param == "given":
+            return dict(tokenizer.encode_structured(texts, [[0, 2, 7]] * len(texts), **options))
+        batch = tokenizer(texts, **options)
+        return {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+
+    return encode
+
+
+@pytest.fixture
+def steer(tokenizer):
+    """Options that make a random model end sentences and paragraphs, and return its raw logits."""
+    script = tokenizer(" road.\n\nThe bird. Old stone.\n\nA river.").input_ids
+
+    def follow_script(input_ids, scores):
+        scores = scores.clone()
+        for row, last in enumerate(input_ids[:, -1].tolist()):
+            options = [after for token, after in zip(script, script[1:], strict=False) if token == last]
+            scores[row, options or script[:1]] += 30
+        return scores
+
+    return {
+        "logits_processor": [follow_script],
+        "max_new_tokens": NEW,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+
+
+def full_pass(model, tokenizer, prompt, row, sequence):
+    """The logits behind each new token of one sequence, from its unpadded tokens with no cache."""
+    real = prompt["attention_mask"][row].bool()
+    length = int(real.sum())
+    tokens = sequence[len(real) - length :]
+    ids = {}
+    for name, derived in zip(
+        ("paragraph_ids", "sentence_ids"), tokenizer.get_segmenter().ids(tokens.tolist()), strict=True
+    ):
+        ids[name] = torch.tensor([derived])
+        if name in prompt:
+            given = prompt[name][row, real]
+            ids[name][0, length:] += given[-1] - derived[length - 1]
+            ids[name][0, :length] = given
+    assert ids["sentence_ids"][0, -1] > ids["sentence_ids"][0, length - 1], "no boundary was generated"
+    return model(tokens[None], **ids, use_cache=False).logits[0, length - 1 : -1]
+
+
+def check(model, tokenizer, prompt, output):
+    logits = torch.stack(output.logits, dim=1)
+    copies = len(output.sequences) // len(prompt["input_ids"])
+    for index, sequence in enumerate(output.sequences):
+        sources = output.beam_indices[index] if "beam_indices" in output else torch.full((NEW,), index)
+        expected = full_pass(model, tokenizer, prompt, index // copies, sequence)
+        assert_close(logits[sources, torch.arange(NEW)], expected, **CLOSE)
+
+
+MODES = {
+    "greedy": {},
+    "no cache": {"use_cache": False},
+    "sampling": {"do_sample": True, "num_return_sequences": 2},
+    "beams": {"num_beams": 3, "num_return_sequences": 2},
+    "static": {"cache_implementation": "static"},
+    "static beams": {"cache_implementation": "static", "num_beams": 2},
+    "chunks": {"prefill_chunk_size": 4},
+    "static chunks": {"prefill_chunk_size": 4, "cache_implementation": "static"},
+}
+
+
+@torch.no_grad()
+def test_every_mode_equals_a_full_pass(model, tokenizer, encode, steer):
+    # One model serves all the calls, whose batch sizes differ, so state left on it would show.
+    prompt = encode(PROMPTS)
+    for options in MODES.values():
+        check(model, tokenizer, prompt, model.generate(**prompt, **steer, **options))
+
+
+def test_the_script_crosses_paragraph_ends(tokenizer, steer):
+    prompt = tokenizer(PROMPTS[1], return_tensors="pt")
+    paragraphs, _ = tokenizer.get_segmenter().ids(
+        tiny_model(tokenizer).generate(**prompt, **steer).sequences[0].tolist()
+    )
+    assert paragraphs[-1] >= 1
+
+
+@torch.no_grad()
+def test_assisted_and_lookup_decoding(model, tokenizer, encode, steer):
+    prompt = encode(PROMPTS[:1])
+    stock = LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer))).eval()
+    for options in (
+        {"assistant_model": tiny_model(tokenizer, seed=1)},
+        {"assistant_model": stock},
+        {"prompt_lookup_num_tokens": 3},
+    ):
+        check(model, tokenizer, prompt, model.generate(**prompt, **steer, **options))
+
+
+@pytest.mark.parametrize("new_tokens_only", [False, True])
+@torch.no_grad()
+def test_continuing_from_a_cache(model, tokenizer, encode, steer, new_tokens_only):
+    prompt = encode(PROMPTS)
+    cache = model(
+        **{name: value[:, :-3] for name, value in prompt.items()},
+        position_ids=(prompt["attention_mask"][:, :-3].cumsum(1) - 1).clamp(min=0),
+    ).cache
+    start = -3 if new_tokens_only else 0
+    rest = {name: value if name == "attention_mask" else value[:, start:] for name, value in prompt.items()}
+    output = model.generate(**rest, cache=copy.deepcopy(cache), **steer)
+    output["sequences"] = torch.cat([prompt["input_ids"], output.sequences[:, -NEW:]], dim=1)
+    check(model, tokenizer, prompt, output)
+
+
+@pytest.mark.filterwarnings("ignore:.*past_key_values")
+@torch.no_grad()
+def test_hand_written_loop_with_cropping_and_reset(model, tokenizer):
+    input_ids = tokenizer(prose(2, 3), return_tensors="pt").input_ids
+    expected = model(input_ids, use_cache=False).logits
+    static = StaticCache(model.config, max_cache_len=128)
+    for name, cache in (
+        ("cache", DynamicCache()),
+        ("past_key_values", DynamicCache(config=model.config)),
+        ("cache", static),
+    ):
+        model(input_ids.flip(1), **{name: cache})
+        cache.reset()
+        logits = [model(input_ids[:, :5], **{name: cache}).logits]
+        model(tokenizer(".\n\nA wrong turn", return_tensors="pt").input_ids, **{name: cache})
+        cache.crop(5 - int(cache.get_seq_length()))
+        logits += [model(token, **{name: cache}).logits for token in input_ids[:, 5:].split(1, dim=1)]
+        assert_close(torch.cat(logits, dim=1), expected, **CLOSE)
+    assert static.is_compileable
+
+
+def test_what_cannot_be_supported_raises(tokenizer):
+    model = tiny_model(tokenizer)
+    prompt = tokenizer(PROMPTS[0], return_tensors="pt")
+    input_ids, coordinates = prompt.input_ids, model.get_coordinates(**prompt)
+    foreign = LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer)))(input_ids).cache
+    embeds = model.get_input_embeddings()(input_ids)
+    ids = {name: prompt[name] for name in ("paragraph_ids", "sentence_ids")}
+    calls = [
+        (
+            "explicit coordinates",
+            lambda: model.generate(input_ids, coordinates=coordinates, max_new_tokens=2),
+        ),
+        ("another model", lambda: model(input_ids, cache=foreign)),
+        (
+            "explicit coordinates",
+            lambda: model(input_ids, cache=model(input_ids, coordinates=coordinates).cache),
+        ),
+        ("separately tokenized", lambda: model(input_ids, **ids, cache=model(input_ids).cache)),
+        ("inputs_embeds", lambda: model.generate(inputs_embeds=embeds, max_new_tokens=2)),
+        ("inputs_embeds", lambda: model.generate(inputs_embeds=embeds, **ids, max_new_tokens=2)),
+        ("paged", lambda: model.generate(input_ids, cache_implementation="paged", max_new_tokens=2)),
+        ("shape", lambda: model.generate(input_ids[:, 1:], **ids, max_new_tokens=2)),
+        ("token_healing", lambda: model.generate(**prompt, token_healing=True, max_new_tokens=2)),
+        ("bind_tokenizer", lambda: tiny_model(tokenizer, bind=False).generate(**prompt, max_new_tokens=2)),
+    ]
+    for message, call in calls:
+        with pytest.raises(ValueError, match=message):
+            call()
