@@ -139,7 +139,7 @@ def _open_files(
 
 def _open_objects(source: Any, name: str, text_column: str | None) -> OpenSource:
     """A list or a Dataset, or a mapping from split names to those."""
-    splits = {}
+    splits: dict[str, Reader] = {}
     for split, rows in source.items() if isinstance(source, Mapping) else [(UNSPLIT, source)]:
         if not isinstance(rows, list | tuple | datasets.Dataset | datasets.IterableDataset):
             raise ValueError(

@@ -142,6 +142,11 @@ def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
     assert read(tmp_path, "a.tsv", 'id\ttext\n1\t"Go," he said.\n2\t"Why\n') == ['"Go," he said.', '"Why']
 
 
+def test_a_csv_cell_holds_offsets_into_the_text_as_stored(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'text,Paragraph Starts\r\n"a\r\nb","[0, 3]"\r\nc,\r\n')
+    assert list(load_corpus(tmp_path / "a.csv")["paragraph_starts"]) == [[0, 2], None]
+
+
 def test_a_named_column_wins(tmp_path):
     assert read(tmp_path, "a.csv", "text,Long Form\nno,yes\n", text_column="long_form") == ["yes"]
     assert read(tmp_path, "a.json", '{"gist": "yes", "by": [{"gist": "no"}]}', text_column="gist") == ["yes"]
