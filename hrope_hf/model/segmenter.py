@@ -6,6 +6,7 @@ The tokenizer and the model both run a `Segmenter`, which is why they can't disa
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -99,13 +100,19 @@ class Segmenter:
     def ids(self, input_ids: Sequence[int]) -> tuple[list[int], list[int]]:
         """Return the paragraph ids and sentence ids of one unpadded row, counted from 0."""
         moves, classes, size = self._moves, self._classes, len(self.token_classes)
-        paragraph_ids, sentence_ids = [], []
-        move = paragraph = sentence = 0
-        for token in input_ids:
-            move = moves[move][classes[token] if 0 <= token < size else 0]
-            if step := move % 3:
-                sentence += 1
-                paragraph += step == PARAGRAPH
-            paragraph_ids.append(paragraph)
-            sentence_ids.append(sentence)
-        return paragraph_ids, sentence_ids
+        move = 0
+        steps = [(move := moves[move][classes[token] if 0 <= token < size else 0]) % 3 for token in input_ids]
+        return count_steps(steps)
+
+
+def count_steps(steps: list[int]) -> tuple[list[int], list[int]]:
+    """Turn one row's steps into its ids. Most tokens take no step, so it writes a sentence at a time."""
+    paragraph_ids: list[int] = []
+    sentence_ids: list[int] = []
+    paragraph = start = 0
+    for sentence, end in enumerate([*compress(range(len(steps)), steps), len(steps)]):
+        paragraph += sentence > 0 and steps[start] == PARAGRAPH
+        paragraph_ids += [paragraph] * (end - start)
+        sentence_ids += [sentence] * (end - start)
+        start = end
+    return paragraph_ids, sentence_ids

@@ -72,10 +72,10 @@ def _spellings(words: str) -> frozenset[str]:
     return frozenset(spelling for word in words.split() for spelling in (word, word.capitalize()))
 
 
-# A full stop after one of these never ends a sentence: a name or an example follows.
+# A full stop after one of these never ends a sentence: a name, an example or a list's item follows.
 TITLES = _spellings(
     "mr mrs dr prof Ms Messrs Mme Mlle St Mt Ft Rev Fr Hon Gov Sen Rep Pres Gen Col Maj Capt Lt Sgt Adm"
-    " v vs cf viz e.g i.e Ph"
+    " v vs cf viz e.g i.e Ph a b c d e f"
 )
 # A full stop after one of these ends a sentence only before a capital or an opening quote.
 ABBREVIATIONS = _spellings(

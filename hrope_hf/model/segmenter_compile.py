@@ -21,7 +21,7 @@ _CLOSING_NAME = re.compile(
     r"|<\|(end|return|call)\|>",
     re.IGNORECASE,
 )
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # A byte-level vocabulary writes printable Latin-1 bytes as themselves, and the others from U+0100 on.
 _UNPRINTABLE = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
@@ -51,12 +51,12 @@ def spell_vocabulary(tokenizer: Any) -> list[Spelling]:
     for token, index in vocabulary.items():
         if byte_level:
             spellings[index] = token.translate(_TO_LATIN_1).encode("latin-1", errors="replace")
-        elif fallback := _FALLBACK_BYTE.fullmatch(token):
+        elif fallback := FALLBACK_BYTE.fullmatch(token):
             spellings[index] = bytes.fromhex(fallback[1])
         else:
             spellings[index] = token.replace("▁", " ").encode()
     for index, token in tokenizer.added_tokens_decoder.items():
-        if not byte_level and _FALLBACK_BYTE.fullmatch(token.content):
+        if not byte_level and FALLBACK_BYTE.fullmatch(token.content):
             continue
         text = token.content if byte_level else token.content.replace("▁", " ")
         spellings[index] = ORDINARY if token.special and text.strip() else text.encode()

@@ -1,18 +1,18 @@
 """Steps from character offsets: the caller's own boundaries, and tokenizers that discard whitespace."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import chain
+from collections.abc import Mapping, Sequence
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
 
 from .segmenter import NONE, PARAGRAPH
 from .segmenter_bytes import TOKEN_END, ByteMachine
-from .segmenter_compile import ORDINARY, Spelling
+from .segmenter_compile import FALLBACK_BYTE, ORDINARY, Spelling
 from .segmenter_rows import ID_NAMES, as_rows, samples_by_row
 from .segmenter_rules import UNSEEN
 
+_MOST_REMEMBERED = 50_000  # pieces of text, in each state
 _WHITESPACE = np.array([chr(point).isspace() for point in range(0x3002)])
 
 
@@ -51,7 +51,6 @@ def structured_steps(
     sentence_starts: Sequence[np.ndarray | None],
 ) -> list[np.ndarray]:
     """Return each row's steps under the caller's boundaries. A level that is None keeps the rules' steps."""
-    visible = [visible_characters(text) for text in texts]
     rows = []
     for encoding, sample, *ruled in zip(
         encoded.encodings,
@@ -59,7 +58,7 @@ def structured_steps(
         *(as_rows(encoded[name]) for name in ID_NAMES),
         strict=True,
     ):
-        places = first_visible(visible[sample], encoding.offsets)
+        places = first_visible(texts[sample], token_spans(texts[sample], encoding))
         opens_paragraph, opens_sentence = (
             np.diff(ids, prepend=0) > 0 if starts is None else opens_unit(places, starts)
             for ids, starts in zip(ruled, (paragraph_starts[sample], sentence_starts[sample]), strict=True)
@@ -68,16 +67,35 @@ def structured_steps(
     return rows
 
 
-def visible_characters(text: str) -> np.ndarray:
-    """Return the offsets of the characters that aren't whitespace, followed by the text's length."""
-    points = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
-    return np.append(np.flatnonzero(~_WHITESPACE.take(points, mode="clip")), len(text))
+def token_spans(text: str, encoding: Any) -> np.ndarray:
+    """Return the characters that each token covers, as offsets [T, 2]."""
+    spans = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
+    # Unigram gives every fallback byte of a run of unknown characters the span of the whole run.
+    repeats = (spans[1:] == spans[:-1]).all(axis=1) & (spans[1:, 1] - spans[1:, 0] > 1)
+    runs = np.flatnonzero(np.diff(repeats, prepend=False, append=False)).reshape(-1, 2).tolist()
+    tokens = encoding.tokens if runs else []
+    for first, last in runs:
+        start, end = spans[first]
+        whole, pieces = text[start:end].encode(), map(FALLBACK_BYTE.fullmatch, tokens[first : last + 1])
+        part = bytes(int(piece[1], 16) for piece in pieces if piece)
+        at = 0 if whole.startswith(part) else whole.rfind(part)  # truncation may have cut the run
+        if at >= 0 and len(part) == last + 1 - first:
+            spans[first : last + 1] = start + character_offsets(whole)[at : at + len(part), None] + [0, 1]
+    return spans
 
 
-def first_visible(visible: np.ndarray, offsets: Sequence[tuple[int, int]]) -> np.ndarray:
+def character_offsets(data: bytes) -> np.ndarray:
+    """Return the offset of the character that each UTF-8 byte belongs to."""
+    return np.cumsum(np.frombuffer(data, dtype=np.uint8) >> 6 != 0b10) - 1
+
+
+def first_visible(text: str, spans: np.ndarray) -> np.ndarray:
     """Return the offset of each token's first visible character, or -1 where it has none."""
-    spans = np.fromiter(chain.from_iterable(offsets), np.int64, 2 * len(offsets)).reshape(-1, 2)
-    places = visible.take(np.searchsorted(visible, spans[:, 0]), mode="clip")
+    end = spans[:, 1].max(initial=0)
+    start = spans[spans[:, 1] > 0, 0].min(initial=end)  # special tokens and padding span (0, 0)
+    points = np.frombuffer(text[start:end].encode("utf-32-le"), dtype="<u4")
+    visible = np.append(start + np.flatnonzero(~_WHITESPACE.take(points, mode="clip")), end)
+    places = visible.take(np.searchsorted(visible, spans[:, 0]))
     return np.where(places < spans[:, 1], places, -1)
 
 
@@ -95,11 +113,16 @@ class TextReader:
 
     def __init__(self, machine: ByteMachine, controls: Mapping[int, Spelling]) -> None:
         self._transitions, self._steps = machine.transitions.tolist(), machine.steps.tolist()
-        self._controls = controls
-        self._read = lru_cache(maxsize=1 << 16)(self._read_token)
+        self._machine, self._controls = machine, controls
+        self._known: list[dict[str, int]] = [{} for _ in range(3 * len(self._steps))]
 
-    def _read_token(self, state: int, owed: int, piece: str | Spelling) -> tuple[int, int, int]:
-        """Return the next state, the step still owed and the token's step, as `compile_segmenter` does."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without what it has remembered, so that use doesn't change the fingerprint that datasets takes.
+        return type(self), (self._machine, self._controls)
+
+    def _read(self, move: int, piece: str | Spelling) -> int:
+        """Act as `compile_segmenter` does. A move is 9 × the state + 3 × the step owed + the step taken."""
+        state, owed = divmod(move // 3, 3)
         first, later = UNSEEN, NONE
         for symbol in (*(piece.encode() if isinstance(piece, str) else piece), TOKEN_END):
             step, state = self._steps[state][symbol], self._transitions[state][symbol]
@@ -107,35 +130,30 @@ class TextReader:
                 first = step
             elif step > later:
                 later = step
-        return (state, owed, NONE) if first == UNSEEN else (state, later, max(first, owed))
+        return 9 * state + (3 * owed if first == UNSEEN else 3 * later + max(first, owed))
 
     def steps(self, encoding: Any, texts: Sequence[Any]) -> list[int]:
         """Return the steps of one row. `texts` is the text and its pair, each a string or a list of words."""
-        read, steps = self._read, []
-        state = owed = 0
-        for piece in self._pieces(encoding, texts):
-            state, owed, step = read(state, owed, piece)
-            steps.append(step)
-        return steps
-
-    def _pieces(self, encoding: Any, texts: Sequence[Any]) -> Iterator[str | Spelling]:
-        controls, ids, mask = self._controls, encoding.ids, encoding.attention_mask
-        sources = encoding.sequence_ids
+        read, known, controls, sources = self._read, self._known, self._controls, encoding.sequence_ids
         if not isinstance(texts[0], str):  # offsets count from the start of each word
-            sources = [
-                None if word is None else (at, word)
-                for at, word in zip(sources, encoding.word_ids, strict=True)
-            ]
-        text, current, done = "", None, 0
-        for token, live, source, (start, end) in zip(ids, mask, sources, encoding.offsets, strict=True):
-            if not live:
-                yield ""
-            elif source is None:
-                yield controls.get(token, ORDINARY)
-            elif source != current:
-                text = texts[source] if isinstance(source, int) else texts[source[0]][source[1]]
-                current, done = source, end
-                yield controls.get(token) or " " + text[start:end]
+            words = zip(sources, encoding.word_ids, strict=True)
+            sources = [None if word is None else (sequence, word) for sequence, word in words]
+        mask = encoding.attention_mask
+        steps = [NONE] * len(mask)
+        text, current, done, move = "", None, 0, 0
+        tokens = zip(range(len(mask)), encoding.ids, sources, encoding.offsets, strict=True)
+        for index, token, source, (start, end) in compress(tokens, mask):
+            if source is None or token in controls:
+                move, current = read(move, controls.get(token, ORDINARY)), None
+            elif source == current:
+                piece, moves = text[done:end], known[move // 3]
+                if piece not in moves:
+                    if len(moves) == _MOST_REMEMBERED:
+                        moves.clear()
+                    moves[piece] = read(move, piece)
+                move = moves[piece]
             else:
-                yield controls.get(token) or text[done:end]
-                done = end
+                text = texts[source] if isinstance(source, int) else texts[source[0]][source[1]]
+                move, current = read(move, " " + text[start:end]), source
+            steps[index], done = move % 3, end
+        return steps

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .segmenter import PARAGRAPH, SENTENCE, Segmenter
+from .segmenter import PARAGRAPH, SENTENCE, Segmenter, count_steps
 
 ID_NAMES = ("paragraph_ids", "sentence_ids")
 
@@ -80,17 +80,21 @@ def derive_ids(encoded: Any, segmenter: Segmenter) -> None:
 def set_ids(encoded: Any, steps: Sequence[Any] | np.ndarray) -> None:
     """Set the ids that follow from each row's steps."""
     like = encoded["input_ids"]
-    for name, least in zip(ID_NAMES, (PARAGRAPH, SENTENCE), strict=True):
+    if not isinstance(like, list) and like.ndim == 2:
+        table = np.asarray(steps)
+        for name, least in zip(ID_NAMES, (PARAGRAPH, SENTENCE), strict=True):
+            encoded[name] = _like(like, np.cumsum(table >= least, axis=1, dtype=np.int64))
+        return
+    counted = [count_steps(row if isinstance(row, list) else row.tolist()) for row in steps]
+    for name, rows in zip(ID_NAMES, zip(*counted, strict=True), strict=True):
         if isinstance(like, list):
-            rows = [np.cumsum(np.asarray(row) >= least).tolist() for row in steps]
-            encoded[name] = rows[0] if _is_one_row(like) else rows
-        elif like.ndim == 1:
-            encoded[name] = np.array([np.cumsum(np.asarray(row) >= least) for row in steps], dtype=object)
+            encoded[name] = rows[0] if _is_one_row(like) else list(rows)
         else:
-            ids = np.cumsum(np.asarray(steps) >= least, axis=1, dtype=np.int64)
-            encoded[name] = ids if isinstance(like, np.ndarray) else _like(like, ids)
+            encoded[name] = np.array([np.array(row, dtype=np.int64) for row in rows], dtype=object)
 
 
 def _like(tensor: Any, ids: np.ndarray) -> Any:
-    """Convert to a PyTorch or MLX tensor, without importing either."""
+    """Convert to the tensor's library, NumPy, PyTorch or MLX, without importing it."""
+    if isinstance(tensor, np.ndarray):
+        return ids
     return tensor.new_tensor(ids) if hasattr(tensor, "new_tensor") else type(tensor)(ids)

@@ -109,7 +109,7 @@ def advance(rules: str, context: Context, character: str) -> tuple[Context, int]
 
 
 def coarsen(context: Context) -> Context:
-    """Forget what only ASCII can continue. This comes before each other character, to keep the tables small."""
+    """Forget what only ASCII can continue. Done before any other character, it keeps the tables small."""
     word, stop, gap, in_list, _ = context
     if word == BRACKET:
         word, gap = BETWEEN, max(gap, Gap.SPACE)
@@ -129,7 +129,7 @@ def _read_whitespace(rules: str, context: Context, character: str) -> Context:
             return CLOSED
         gap = Gap.LINE
     in_list |= word == MARKER and rules == "prose"
-    if word in (FIRST, AFTER_COLON):
+    if word in (FIRST, AFTER_COLON, MARKER):
         word = FIRST
     elif word not in (BRACKET, CITATION):
         word = BETWEEN
@@ -225,10 +225,10 @@ def _extend_word(word: str, character: str) -> str:
     if character == ACCENT:
         return INITIAL if word == INITIAL or word in LETTERS else PLAIN
     if character == DIGIT:
-        return {FIRST: LABEL, LABEL: LONG_LABEL}.get(word, PLAIN)
+        return {FIRST: LABEL, MARKER: LABEL, LABEL: LONG_LABEL}.get(word, PLAIN)
     if word == FIRST and character in (DASH, STAR, BULLET):
         return MARKER
-    if word in (LABEL, LONG_LABEL) and character == ")":
+    if word in (LABEL, LONG_LABEL, MARKER) and character == ")":
         return MARKER
     if character == COLON:
         return AFTER_COLON

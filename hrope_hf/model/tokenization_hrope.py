@@ -51,14 +51,27 @@ class HRopeTokenizer(TokenizersBackend):
     vocab_files_names: ClassVar = {"tokenizer_file": "tokenizer.json", "segmenter_file": FILE_NAME}
     _auto_class = "AutoTokenizer"
 
-    def __init__(self, *args: Any, rules: str | None = None, **kwargs: Any) -> None:
-        saved = self._load_rules(kwargs, rules)
+    def __init__(self, *args: Any, rules: str | None = None, _source: Any = None, **kwargs: Any) -> None:
+        compiled = self._load_rules(kwargs, rules)
+        if hasattr(_source, "get_segmenter") and _source.rules == rules:
+            compiled = _source._compiled
         rules = "prose" if rules is None else rules
-        self._compiled = saved or CompiledRules(rules, build_machine(rules), None)
-        self._reader: TextReader | None = None
-        self._checked = False  # whether the tables are known to cover the vocabulary
-        super().__init__(*args, rules=self._compiled.rules, **kwargs)
+        compiled = compiled or CompiledRules(rules, build_machine(rules), None)
+        super().__init__(*args, rules=compiled.rules, **kwargs)
         self.model_input_names: list[str] = list(dict.fromkeys([*self.model_input_names, *ID_NAMES]))
+        if _source is not None:
+            self._take_special_tokens(_source)
+        self._compiled = compiled
+        self._cover_vocabulary()
+
+    def _take_special_tokens(self, source: Any) -> None:
+        # As keywords they would be registered as added tokens, which can change how words are split.
+        named = source.special_tokens_map
+        unusual = {name: named[name] for name in named if name not in self.SPECIAL_TOKENS_ATTRIBUTES}
+        self._set_model_specific_special_tokens(unusual)
+        for name, token in named.items():
+            setattr(self, name, token)
+        self.extra_special_tokens = source.extra_special_tokens
 
     @staticmethod
     def _load_rules(kwargs: dict[str, Any], rules: str | None) -> CompiledRules | None:
@@ -96,7 +109,7 @@ class HRopeTokenizer(TokenizersBackend):
 
         Args:
             source: a Hub name, a folder or a live fast tokenizer, which is left as it was.
-            rules: "prose", "lines" or "code". They are compiled anew, even if `source` is already wrapped.
+            rules: "prose", "lines" or "code". A source that already has these rules keeps its tables.
             revision: the branch, tag or commit of a Hub name.
             trust_remote_code: whether a name or folder may run its own code.
         """
@@ -113,16 +126,10 @@ class HRopeTokenizer(TokenizersBackend):
         settings = {
             name: getattr(source, name) for name in _SETTINGS if getattr(source, name, None) is not None
         }
-        tokenizer = cls(tokenizer_object=source.backend_tokenizer, rules=rules, **copy.deepcopy(settings))
-        # Set after construction, which would register them as added tokens and could change the ids.
-        named = source.special_tokens_map
-        unusual = {name: named[name] for name in named if name not in cls.SPECIAL_TOKENS_ATTRIBUTES}
-        tokenizer._set_model_specific_special_tokens(unusual)
-        for name, token in named.items():
-            setattr(tokenizer, name, token)
-        tokenizer.extra_special_tokens = source.extra_special_tokens
+        backend = source.backend_tokenizer
+        tokenizer = cls(tokenizer_object=backend, rules=rules, _source=source, **copy.deepcopy(settings))
         tokenizer.name_or_path = source.name_or_path
-        if tokenizer._current().segmenter is None:
+        if tokenizer._compiled.segmenter is None:
             warnings.warn(_NO_WHITESPACE, stacklevel=2)
         return tokenizer
 
@@ -133,33 +140,33 @@ class HRopeTokenizer(TokenizersBackend):
 
     def get_segmenter(self) -> Segmenter:
         """Return the tables that give this tokenizer's ids, which a model stores when it is bound."""
-        segmenter = self._current().segmenter
+        segmenter = self._compiled.segmenter
         if segmenter is None:
             raise ValueError(_NO_WHITESPACE)
         return segmenter
 
-    def _current(self) -> CompiledRules:
-        """Return the compiled rules. They change only if the vocabulary grows, as a model's copy must."""
-        if not self._checked:
-            old, machine = self._compiled.segmenter, self._compiled.machine
-            if old is None or len(old.token_classes) <= max(self.get_vocab().values()):
-                spellings = spell_vocabulary(self)
-                new = compile_segmenter(machine, spellings) if keeps_whitespace(self, spellings) else None
-                self._compiled, self._reader = CompiledRules(self.rules, machine, new), None
-                # A model that is only resized takes the new tokens for ordinary word pieces.
-                if old and new and new.token_classes[len(old.token_classes) :].any():
-                    warnings.warn(_BIND_AGAIN, stacklevel=2)
-            self._checked = True
-        return self._compiled
+    def _cover_vocabulary(self) -> None:
+        """Compile the tables if they lack a token. Otherwise they stay, as a bound model's copy does.
+
+        This isn't left until first use, because datasets would fingerprint the tokenizer in both states.
+        """
+        old, machine = self._compiled.segmenter, self._compiled.machine
+        if old is not None and len(old.token_classes) > max(self.get_vocab().values()):
+            return
+        spellings = spell_vocabulary(self)
+        new = compile_segmenter(machine, spellings) if keeps_whitespace(self, spellings) else None
+        self._compiled = CompiledRules(self.rules, machine, new)
+        if new is None:
+            self._reader = TextReader(machine, spell_control_tokens(self))
+        # A model that is only resized takes the new tokens for ordinary word pieces.
+        elif old is not None and new.token_classes[len(old.token_classes) :].any():
+            warnings.warn(_BIND_AGAIN, stacklevel=4)
 
     def _add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
-        self._checked = False
-        return super()._add_tokens(new_tokens, special_tokens=special_tokens)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # datasets fingerprints a tokenizer by this, so it mustn't depend on what has been called so far.
-        self._current()
-        return {**vars(self), "_reader": None}
+        count = super()._add_tokens(new_tokens, special_tokens=special_tokens)
+        if "_compiled" in vars(self):  # the base class adds tokens while it is being built
+            self._cover_vocabulary()
+        return count
 
     def _save_pretrained(
         self,
@@ -169,17 +176,16 @@ class HRopeTokenizer(TokenizersBackend):
         filename_prefix: str | None = None,
     ) -> tuple[str, ...]:
         path = Path(save_directory, f"{filename_prefix}-{FILE_NAME}" if filename_prefix else FILE_NAME)
-        self._current().save(path)
+        self._compiled.save(path)
         return super()._save_pretrained(
             save_directory, (*file_names, str(path)), legacy_format, filename_prefix
         )
 
     def _encode_plus(self, text: Any, text_pair: Any = None, **kwargs: Any) -> BatchEncoding:
-        segmenter = self._current().segmenter
+        segmenter = self._compiled.segmenter
         wants_mask = kwargs.pop("return_attention_mask", None)
         encoded = super()._encode_plus(text, text_pair, return_attention_mask=True, **kwargs)
         if segmenter is None:
-            self._reader = self._reader or TextReader(self._compiled.machine, spell_control_tokens(self))
             texts = texts_by_row(encoded, text, text_pair, kwargs.get("is_split_into_words", False))
             set_ids(encoded, [self._reader.steps(*row) for row in zip(encoded.encodings, texts, strict=True)])
         else:

@@ -1,0 +1,108 @@
+"""What the structure ids cost: tokenizing against the wrapped tokenizer, wrapping, and growth with size.
+
+    python benchmarks/tokenizer_speed.py DATA/web
+
+The two sides take turns, and each keeps its best time. `--clock cpu` suits a busy machine and one thread.
+"""
+
+import argparse
+import os
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from hrope_hf import HRopeTokenizer, load_corpus
+from hrope_hf.model import segmenter_bytes
+
+TOKENIZERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "google-bert/bert-base-uncased"]
+CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
+REPEATS = {"one line of words": "a word ", "dots": ".", "line ends": "\n", "open brackets": ". ["}
+
+
+def best_times(jobs: list[Callable[[], Any]], args: argparse.Namespace) -> list[float]:
+    clock, best = CLOCKS[args.clock], [float("inf")] * len(jobs)
+    for _ in range(args.repeats):
+        for index, job in enumerate(jobs):
+            start = clock()
+            job()
+            best[index] = min(best[index], clock() - start)
+    return best
+
+
+def workloads(texts: list[str]) -> dict[str, Callable[[Any], Any]]:
+    paragraphs = [paragraph for text in texts for paragraph in text.split("\n\n")]
+    batches = [paragraphs[start : start + 32] for start in range(0, len(paragraphs), 32)]
+    return {
+        "Documents, one batch": lambda tokenizer: tokenizer(texts, verbose=False),
+        "Paragraphs, a call each": lambda tokenizer: [tokenizer(text, verbose=False) for text in paragraphs],
+        "Paragraphs, padded tensors of 32": lambda tokenizer: [
+            tokenizer(batch, padding=True, return_tensors="pt", verbose=False) for batch in batches
+        ],
+    }
+
+
+def wrap_cold(source: Any) -> HRopeTokenizer:
+    """Wrap as a new process would, building the rules' machine too."""
+    for cached in (segmenter_bytes.build_machine, segmenter_bytes._first_bytes, segmenter_bytes._unfinished):
+        cached.cache_clear()
+    return HRopeTokenizer.wrap(source)
+
+
+def print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def compare(args: argparse.Namespace) -> None:
+    jobs = workloads(list(load_corpus(args.data, max_documents=args.max_documents)["text"]))
+    print_row("Tokenizer", *jobs, "Wrapping", "States × classes")
+    print_row(*["---"] * (len(jobs) + 3))
+    for name in args.tokenizers:
+        source = AutoTokenizer.from_pretrained(name)
+        source.pad_token = source.pad_token or source.eos_token
+        wrapped, cells = HRopeTokenizer.wrap(source), []
+        for job in jobs.values():
+            stock, ours = best_times([partial(job, source), partial(job, wrapped)], args)
+            cells.append(f"{ours / stock:.2f}×")
+        try:
+            shape = "{} × {}".format(*wrapped.get_segmenter().steps.shape)
+        except ValueError:
+            shape = "none"
+        print_row(name, *cells, f"{best_times([partial(wrap_cold, source)], args)[0]:.2f} s", shape)
+
+
+def growth(args: argparse.Namespace) -> None:
+    """Time the segmenter alone on repetitive text. A ratio near 10 is linear."""
+    tokenizer = HRopeTokenizer.wrap(args.tokenizers[0])
+    print_row("Text", f"{args.tokens // 10:,} tokens", f"{args.tokens:,} tokens", "Ratio")
+    print_row(*["---"] * 4)
+    for name, unit in REPEATS.items():
+        ids = tokenizer.encode(unit, add_special_tokens=False)
+        rows = [ids * (size // len(ids)) for size in (args.tokens // 10, args.tokens)]
+        small, large = best_times([partial(tokenizer.get_segmenter().ids, row) for row in rows], args)
+        print_row(name, f"{small:.3f} s", f"{large:.3f} s", f"{large / small:.1f}×")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", help="any source that load_corpus takes")
+    parser.add_argument("--tokenizers", nargs="+", default=TOKENIZERS)
+    parser.add_argument("--max-documents", type=int, default=100)
+    parser.add_argument("--tokens", type=int, default=3_000_000, help="the size of the repetitive texts")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--clock", choices=CLOCKS, default="wall")
+    args = parser.parse_args()
+    os.environ["RAYON_NUM_THREADS"] = str(args.threads)
+    os.environ["TOKENIZERS_PARALLELISM"] = str(args.threads > 1).lower()
+    warnings.filterwarnings("ignore", "This tokenizer discards")
+    compare(args)
+    print()
+    growth(args)
+
+
+if __name__ == "__main__":
+    main()
