@@ -5,6 +5,7 @@ from .depth import compression_depth
 from .edits import fake_merge, fake_split
 from .estimators import estimate_depth
 from .interventions import Intervention
+from .pooled import PooledResult, pooled_attention
 from .probe import mean_attention
 from .records import Result
 from .registry import ANALYSES
@@ -21,6 +22,7 @@ __all__ = [
     "EditResult",
     "GapResult",
     "Intervention",
+    "PooledResult",
     "Result",
     "Results",
     "Run",
@@ -36,6 +38,7 @@ __all__ = [
     "fake_split",
     "load_results",
     "mean_attention",
+    "pooled_attention",
     "run_analyses",
     "spread",
     "summarize",

@@ -28,6 +28,7 @@ ANALYSES: dict[str, Analysis] = {
     "depth": Analysis("depth", "run_depth", "the compression curve, on the model's labels and the text's"),
     "merge": Analysis("edits", "run_merge", "attention under a fake merge of two paragraphs"),
     "split": Analysis("edits", "run_split", "attention under a fake split of a paragraph"),
+    "pooled": Analysis("pooled", "run_pooled", "attention pooled by paragraph"),
 }
 
 

@@ -1,0 +1,211 @@
+"""`hrope analyze`: the same analyses of several checkpoints, on the same documents, in one report."""
+
+import dataclasses
+import os
+import re
+import shutil
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+
+from .analysis import Results, Run, load_results
+from .analysis.loading import _model_hash, open_subject
+from .analysis.registry import ANALYSES
+from .analysis.settings import Settings
+from .analysis.storage import RESULTS_FILE
+from .analysis.sweeps import processes
+from .data import (
+    corpus_hash,
+    describe_corpus,
+    has_splits,
+    iter_windows,
+    load_corpus,
+    load_held_out,
+    measure_density,
+)
+from .files import public_name, read_json
+from .measuring import MeasuringConfig, check_list, measure, measure_steps, option, saved_steps
+from .outputs import check_folder, finish, working_in
+
+DEFAULT_ANALYSES = ("depth", "merge", "split", "pooled")
+# Holds each finished checkpoint's results until the report is written.
+WORK_FOLDER = "unfinished"
+_TRAINING_RECORD = "training.json"
+_SAYS_LITTLE = re.compile(r"(seed|checkpoint)-\d+")
+
+
+@dataclass(kw_only=True)
+class AnalyzeConfig(MeasuringConfig):
+    """Measure checkpoints, hRoPE or stock, on one corpus, and write results.json and report.html."""
+
+    checkpoints: list[Any] = field(
+        metadata={"help": "Hub names, folders or PEFT adapters", "positional": True}
+    )
+    data: Any = field(metadata={"help": "a file, a folder, a Hub dataset or python-stdlib"})
+    names: list[str] | None = field(
+        default=None, metadata={"help": "what to call each checkpoint in the report"}
+    )
+    split: str | None = option("a split, or all; by default held-out text where the source has splits")
+    data_config: str | None = option("the config of a Hub dataset")
+    streaming: bool = option("stream a Hub dataset, and read only its first --max-documents", False)
+    context: int | None = option("tokens in a window; by default 1024, or the shortest model's limit")
+    tokenizer: str | Path | None = field(
+        default=None, metadata={"help": "a tokenizer's name or folder; by default each checkpoint's own"}
+    )
+    revision: str | None = option("a branch, tag or commit of the Hub checkpoints")
+    trust_remote_code: bool = option("run code that comes with a checkpoint", False)
+    seed: int = option("seeds the sample of documents and the bootstrap", 0)
+    each_step: bool = option("also give the depth at each checkpoint-N inside a run's folder", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_list("checkpoints", self.checkpoints)
+        Settings(context=self.context, seed=self.seed)
+        if self.names is not None:
+            check_list("names", self.names)
+            if len(self.names) != len(self.checkpoints):
+                raise ValueError(
+                    f"There are {len(self.names)} names for {len(self.checkpoints)} checkpoints. Name each."
+                )
+
+
+def run_analysis(config: AnalyzeConfig) -> Path:
+    """Measure each checkpoint, and return the folder that holds results.json and report.html.
+
+    With `resume=True`, interrupted work continues from the last documents that it saved. Under
+    `accelerate launch` the processes share the documents.
+    """
+    config = dataclasses.replace(
+        config,
+        analyses=list(config.analyses or DEFAULT_ANALYSES),
+        names=config.names or _names(config.checkpoints),
+    )
+    assert config.names is not None
+    is_main = processes()[0] == 0
+    settings = {**config.to_dict(), "data": public_name(config.data)}
+    # The inputs count by their content, wherever they now lie.
+    plan = {name: value for name, value in settings.items() if name not in ("data", "checkpoints")}
+    out = check_folder(config.out, plan, {}, resume=config.resume)
+
+    documents, split = _read_documents(config)
+    own = ("context", "rules", "tokenizer", "revision", "trust_remote_code", "seed")
+    keywords = {**config.analysis_keywords(), **{name: getattr(config, name) for name in own}}
+    keywords["context"], hashes = _inspect(config, documents, keywords)
+    hashes["the corpus"] = corpus_hash(documents)
+    check_folder(out, plan, hashes, resume=config.resume)
+    _wait_for_everyone()
+
+    with working_in(out, plan, hashes) if is_main else nullcontext():
+        _wait_for_everyone()
+        if (out / RESULTS_FILE).exists():
+            results = load_results(out)
+        else:
+            results = _measure_all(config, documents, keywords, out / WORK_FOLDER)
+            results.settings = {**settings, "context": keywords["context"]}
+            for record in results.corpora.values():
+                record.source, record.split = settings["data"], split
+        _wait_for_everyone()
+        if is_main:
+            finish(results, out)
+            shutil.rmtree(out / WORK_FOLDER, ignore_errors=True)
+    _wait_for_everyone()
+    return out
+
+
+def _read_documents(config: AnalyzeConfig) -> tuple[Any, str]:
+    reading: dict[str, Any] = {"text_column": config.text_column, "config": config.data_config}
+    if config.streaming:
+        reading.update(streaming=True, max_documents=config.max_documents)
+    if config.split is None and has_splits(config.data, **reading):
+        return load_held_out(config.data, **reading), "held-out"
+    split = config.split or "all"
+    return load_corpus(config.data, None if split == "all" else split, **reading), split
+
+
+def _inspect(config: AnalyzeConfig, documents: Any, keywords: dict[str, Any]) -> tuple[int, dict[str, str]]:
+    """Open every checkpoint before measuring any. Gives the context that all can take, and their hashes."""
+    assert config.names is not None and config.analyses is not None
+    common = {name: value for name, value in keywords.items() if name not in ("analyses", "options")}
+    needs = "encoder" if any(ANALYSES[name].needs == "encoder" for name in config.analyses) else "backbone"
+    contexts, rules, hashes = [], {}, {}
+    for name, checkpoint in zip(config.names, config.checkpoints, strict=True):
+        if config.each_step and not (_is_folder(checkpoint) and saved_steps(Path(checkpoint))):
+            raise ValueError(
+                f"{name} holds no checkpoint-N folders. Train with --save-steps, or drop --each-step."
+            )
+        with open_subject(checkpoint, documents, needs=needs, **common) as subject:
+            if not contexts and processes()[0] == 0:
+                density = measure_density(iter_windows(subject.documents, subject.tokenizer, subject.context))
+                print(describe_corpus(subject.documents, subject.tokenizer.rules, density), flush=True)
+            contexts.append(subject.context)
+            rules[name] = subject.tokenizer.rules
+            hashes[f"the checkpoint {name!r}"] = _model_hash(subject.model)
+        del subject  # or two models would be in memory at once
+    if len(set(rules.values())) > 1:
+        found = ", ".join(f"{name}: {value}" for name, value in rules.items())
+        raise ValueError(
+            f"The checkpoints would divide the text by different rules ({found}), so their depths couldn't "
+            "be compared. Choose one set with --rules."
+        )
+    return min(contexts), hashes
+
+
+def _measure_all(config: AnalyzeConfig, documents: Any, keywords: dict[str, Any], work: Path) -> Results:
+    assert config.names is not None
+    corpus = public_name(config.data) if isinstance(config.data, str | os.PathLike) else "corpus"
+    results = Results(seeds=[config.seed])
+    for index, (name, checkpoint) in enumerate(zip(config.names, config.checkpoints, strict=True)):
+        if processes()[0] == 0:
+            print(f"[{index + 1}/{len(config.names)}] {name}", flush=True)
+        run = Run(corpus=corpus, model=name, training=_training_record(checkpoint))
+        measured = measure(checkpoint, documents, work / str(index), run, keywords)
+        results.runs += measured.runs
+        if config.each_step:
+            results.runs += measure_steps(Path(checkpoint), documents, work / str(index), run, keywords)
+        results.corpora = results.corpora or {corpus: next(iter(measured.corpora.values()))}
+    # A corpus that was renamed before a resume is still one corpus.
+    results.runs = [dataclasses.replace(run, corpus=corpus) for run in results.runs]
+    return results
+
+
+def _names(checkpoints: list[Any]) -> list[str]:
+    """A Hub name as it is, and a folder by the end of its path: as much as tells it from the others."""
+    paths = {index: Path(c).resolve().parts[1:] for index, c in enumerate(checkpoints) if _is_folder(c)}
+    names = []
+    for index, checkpoint in enumerate(checkpoints):
+        if parts := paths.get(index):
+            others = [other for other in paths.values() if other != parts]
+            length = 1
+            while length < len(parts) and (
+                _SAYS_LITTLE.fullmatch(parts[-length])
+                or any(other[-length:] == parts[-length:] for other in others)
+            ):
+                length += 1
+            names.append("/".join(parts[-length:]))
+        elif isinstance(checkpoint, str | os.PathLike):
+            names.append(public_name(checkpoint))
+        else:
+            variant = getattr(getattr(checkpoint, "config", None), "variant_name", None)
+            names.append(variant or type(checkpoint).__name__)
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({index + 1})" for index, name in enumerate(names)]
+
+
+def _is_folder(checkpoint: Any) -> bool:
+    return isinstance(checkpoint, str | os.PathLike) and checkpoint != "" and Path(checkpoint).is_dir()
+
+
+def _training_record(checkpoint: Any) -> dict[str, Any] | None:
+    path = Path(checkpoint, _TRAINING_RECORD) if _is_folder(checkpoint) else None
+    record = read_json(path) if path and path.is_file() else None
+    # Another tool may have left a file of the same name.
+    return record if isinstance(record, dict) and "record_version" in record else None
+
+
+def _wait_for_everyone() -> None:
+    if processes()[1] > 1:
+        PartialState().wait_for_everyone()

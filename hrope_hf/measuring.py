@@ -1,0 +1,147 @@
+"""What `hrope study` and `hrope analyze` share: the analysis settings, and measuring a checkpoint once."""
+
+import dataclasses
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+from .analysis import ANALYSES, Results, Run, load_results, run_analyses
+from .analysis.settings import Settings
+from .analysis.storage import RESULTS_FILE
+from .analysis.sweeps import processes
+from .files import public_name
+
+_SAME_NAME = (
+    "max_documents",
+    "max_windows_per_document",
+    "baseline",
+    "min_displacement",
+    "max_displacement",
+    "draws",
+    "by_head",
+    "device",
+    "dtype",
+    "progress",
+)
+# These change how the work is done, and not what comes of it.
+_NOT_RECORDED = ("out", "resume", "dry_run", "workers", "progress", "trust_remote_code")
+
+
+def option(help: str, default: Any = None) -> Any:
+    """A config field that becomes a flag."""
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(kw_only=True)
+class MeasuringConfig:
+    """The fields that `StudyConfig` and `AnalyzeConfig` have in common."""
+
+    out: str | Path = field(metadata={"help": "the folder for the results and the report"})
+    resume: bool = option("continue interrupted work in the same folder", False)
+    analyses: list[str] | None = field(default=None, metadata={"help": f"any of: {', '.join(ANALYSES)}"})
+    options: dict[str, Any] = field(
+        default_factory=dict,
+        metadata={"help": "one analysis's own options, such as merge='{level: sentence}'"},
+    )
+    max_documents: int | None = option("measure a seeded sample of at most this many documents")
+    max_windows_per_document: int | None = option("measure at most this many windows of each document")
+    baseline: str = option("same_paragraph (the default), all_pairs or linear", Settings.baseline)
+    min_displacement: int = option("the first k of the curve (1)", Settings.min_displacement)
+    max_displacement: int = option("the last k of the curve (6)", Settings.max_displacement)
+    draws: int = option("bootstrap draws behind each interval (2000)", Settings.draws)
+    by_head: bool = option("also give depth and effects by layer and head", False)
+    text_column: str | None = option("the column that holds the text")
+    rules: str | None = option("prose, lines or code; by default the model's own, or chosen from the corpus")
+    device: str | None = option("where the analyses run; by default a GPU if there is one")
+    dtype: str | None = option("the analyses' precision; by default half on a GPU, else float32")
+    progress: bool = option("show the analyses' progress bars", True)
+
+    def __post_init__(self) -> None:
+        if self.analyses is not None:
+            check_list("analyses", self.analyses)
+        for name in (*(self.analyses or ()), *self.options):
+            if name not in ANALYSES:
+                raise ValueError(f"Unknown analysis {name!r}. Choose from: {', '.join(ANALYSES)}.")
+        for name, given in self.options.items():
+            known = list(signature(ANALYSES[name].load()).parameters)[1:]
+            if not isinstance(given, Mapping) or not set(given) <= set(known):
+                raise ValueError(
+                    f"The options of {name} are {given!r}. Give a mapping with any of: "
+                    f"{', '.join(known) or 'nothing'}."
+                )
+        Settings(**{name: getattr(self, name) for name in _SAME_NAME})
+
+    def analysis_keywords(self) -> dict[str, Any]:
+        """The keywords of `run_analyses` that these fields set. Call it on a resolved config."""
+        if unused := [name for name in self.options if name not in (self.analyses or ())]:
+            raise ValueError(f"There are options for {unused[0]}, which won't run. Add it to --analyses.")
+        return {name: getattr(self, name) for name in ("analyses", "options", *_SAME_NAME)}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings that decide the results, as JSON data with no local paths."""
+        names = [item.name for item in dataclasses.fields(self) if item.name not in _NOT_RECORDED]
+        return {name: _public(getattr(self, name)) for name in names}
+
+
+def check_list(name: str, values: Any) -> None:
+    """Refuse an empty list, a repeat, and the bare string that Python would read letter by letter."""
+    if not isinstance(values, list | tuple) or not values:
+        raise ValueError(f"{name} must be a list of at least one, not {values!r}.")
+    if repeated := [value for index, value in enumerate(values) if value in values[:index]]:
+        raise ValueError(f"{name} has {repeated[0]!r} twice. Give each once.")
+
+
+def measure(checkpoint: Any, documents: Any, folder: Path, run: Run, keywords: Mapping[str, Any]) -> Results:
+    """Results that hold `run` with its analyses, kept in `folder` so that they are never made twice."""
+    if (folder / RESULTS_FILE).exists():
+        return load_results(folder)
+    output = run_analyses(checkpoint, documents, resume_dir=folder / "partial", **keywords)
+    run = dataclasses.replace(run, variant=output.variant, results=output.results)
+    results = Results(settings={"context": output.context}, corpora={run.corpus: output.corpus}, runs=[run])
+    if processes()[0] == 0:
+        results.save(folder)
+        shutil.rmtree(folder / "partial", ignore_errors=True)
+    return results
+
+
+def measure_steps(
+    checkpoint: Path, documents: Any, folder: Path, run: Run, keywords: Mapping[str, Any]
+) -> list[Run]:
+    """The depth at each checkpoint that Trainer kept in `checkpoint`, but for the one that ends the run."""
+    last = (run.training or {}).get("settings", {}).get("max_steps")
+    options = {name: given for name, given in keywords["options"].items() if name == "depth"}
+    keywords = {**keywords, "analyses": ["depth"], "options": options, "by_head": False}
+    runs = []
+    for step, path in saved_steps(checkpoint).items():
+        if step != last:
+            at_step = dataclasses.replace(run, step=step, training=None)
+            runs += measure(path, documents, folder / f"step-{step}", at_step, keywords).runs
+    return runs
+
+
+def saved_steps(folder: Path) -> dict[int, Path]:
+    """Trainer's whole checkpoints in `folder`, in order. It writes its state last."""
+    states = folder.glob("checkpoint-*/trainer_state.json")
+    found = {
+        int(m[1]): path.parent
+        for path in states
+        if (m := re.fullmatch(r"checkpoint-(\d+)", path.parent.name))
+    }
+    return dict(sorted(found.items()))
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): _public(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_public(item) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, str) and ("/" not in value and os.sep not in value):
+        return value
+    return str(value) if type(value).__module__ == "torch" else public_name(value)

@@ -1,0 +1,48 @@
+"""One result as a figure, and results in a notebook."""
+
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+from ..analysis.records import Result
+from ..analysis.results import DepthResult
+from ..analysis.storage import Results
+from .drawing import figure_bytes
+from .findings import Findings
+from .page import data_url, render_page
+from .registry import plotters
+from .sections.depth import plot_curves
+
+
+def plot(result: Result | Results) -> Figure:
+    """Draw a result, or the compression curves of everything that `load_results` read.
+
+    The figure doesn't belong to pyplot: save it with `figure.savefig(path)`, or end a notebook cell with it.
+    """
+    if isinstance(result, Results):
+        findings = Findings(result)
+        if not findings.averaged(DepthResult):
+            raise ValueError("These results have no curves. Plot one result: results.runs[0].results[name].")
+        return plot_curves(findings)
+    for kind, draw in plotters().items():
+        if isinstance(result, kind):
+            return draw(result)
+    if isinstance(result, Result):
+        raise ValueError(f"There is nothing to draw for {result!r}.")
+    raise ValueError(
+        f"plot takes the result of an analysis or of load_results, not a {type(result).__name__}."
+    )
+
+
+def notebook_html(result: Result | Results) -> str:
+    """What a notebook shows: a result's main figures and its plot, or the whole report."""
+    if isinstance(result, Results):
+        # A frame keeps the page's styles apart from the notebook's.
+        frame = Markup(
+            '<iframe sandbox title="Report" style="width:100%;height:720px;border:0" srcdoc="{}"></iframe>'
+        )
+        return str(frame.format(render_page(result)))
+    html = Markup("<p><code>{}</code></p>").format(repr(result))
+    if isinstance(result, tuple(plotters())):
+        image = data_url(figure_bytes(plot(result), "svg"), "image/svg+xml")
+        html += Markup('<img alt="{}" style="max-width:100%" src="{}">').format(result.describe(), image)
+    return str(html)

@@ -1,0 +1,155 @@
+"""The figures' shared look. Nothing here touches pyplot, its backend or `rcParams`."""
+
+import io
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ..analysis.records import NOT_IDENTIFIABLE
+from .blocks import Estimate
+
+INK, MUTED, GRID = "#1f2933", "#616e7c", "#e4e7eb"
+# Okabe and Ito's colours, which stay apart under colour blindness. Markers repeat the distinction.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#52606d", "#e69f00", "#56b4e9", "#7b3294")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+
+
+class NotebookFigure(Figure):
+    """A notebook shows a plain `Figure` only after pyplot has started its backend."""
+
+    def _repr_png_(self) -> bytes:
+        return figure_bytes(self, "png")
+
+
+def look(index: int) -> dict[str, Any]:
+    """The colour and marker of the series numbered `index`, as keywords for `Axes.plot`."""
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def plain(text: object) -> str:
+    """Users' text for a label: Matplotlib would read it as mathematics between two dollar signs."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in str(text)).replace("$", r"\$")
+
+
+def panels(
+    rows: int = 1, columns: int = 1, *, width: float = 4.8, height: float = 3.3, **shared: Any
+) -> tuple[Figure, np.ndarray]:
+    """A figure and its styled axes, [rows, columns]. The sizes are one panel's, in inches."""
+    figure = NotebookFigure(figsize=(width * columns, height * rows + 0.3), layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, **shared)
+    for axes in grid.flat:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[["left", "bottom"]].set_color(MUTED)
+        axes.tick_params(colors=MUTED, labelcolor=INK, labelsize=9)
+        axes.grid(color=GRID, linewidth=0.8)
+        axes.set_axisbelow(True)
+    return figure, grid
+
+
+def flow(count: int, columns: int = 3, **options: Any) -> tuple[Figure, list[Axes]]:
+    """`count` panels in rows of at most `columns`."""
+    columns = min(count, columns)
+    figure, grid = panels(-(-count // columns), columns, **options)
+    for spare in grid.flat[count:]:
+        spare.remove()
+    return figure, list(grid.flat[:count])
+
+
+def label(axes: Axes, title: str = "", x: str = "", y: str = "") -> None:
+    width = int(axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi * 12)
+    title = "\n".join(textwrap.fill(line, max(width, 24)) for line in title.split("\n"))
+    axes.set_title(plain(title), loc="left", fontsize=10, fontweight="bold", color=INK)
+    axes.set_xlabel(plain(x), fontsize=9.5, color=INK)
+    axes.set_ylabel(plain(y), fontsize=9.5, color=INK)
+
+
+def whole_ticks(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True, min_n_ticks=1))
+
+
+def legend(figure: Figure) -> None:
+    """One legend above the panels, with each label once."""
+    lines = [line for axes in figure.axes for line in axes.lines]
+    # Matplotlib calls unlabelled lines "_child0" and so on. A user's name may start with "_" too.
+    named = {str(line.get_label()): line for line in lines if not str(line.get_label()).startswith("_child")}
+    if named:
+        columns = max(1, int(figure.get_figwidth() * 13 / (max(map(len, named)) + 8)))
+        figure.legend(
+            list(named.values()),
+            list(named),
+            loc="outside upper center",
+            ncols=columns,
+            frameon=False,
+            fontsize=9,
+        )
+
+
+def say_missing(axes: Axes, reason: str | None = None) -> None:
+    """Fill a panel that has nothing to draw."""
+    text = textwrap.fill(f"{NOT_IDENTIFIABLE}: {reason}" if reason else NOT_IDENTIFIABLE, 48)
+    axes.text(0.5, 0.5, plain(text), transform=axes.transAxes, ha="center", va="center", color=MUTED, size=9)
+    axes.grid(visible=False)
+    axes.tick_params(left=False, bottom=False, labelleft=False, labelbottom=False)
+
+
+def draw_curve(
+    axes: Axes, curve: Mapping[Any, float], band: Mapping[Any, Any] | None, name: str, **style: Any
+) -> None:
+    """A line through `curve`, inside its band where it has one."""
+    xs = sorted(curve)
+    axes.plot(xs, [curve[x] for x in xs], label=plain(name), **{"linewidth": 1.8, "markersize": 4.5, **style})
+    if banded := [x for x in xs if band and band.get(x)]:
+        low, high = zip(*(band[x] for x in banded), strict=True)  # type: ignore[index]
+        if len(banded) == 1:
+            axes.vlines(banded, low, high, color=style["color"], alpha=0.4, linewidth=4)
+        axes.fill_between(banded, low, high, color=style["color"], alpha=0.15, linewidth=0)
+
+
+def draw_estimates(axes: Axes, rows: Sequence[tuple[str, Estimate, Mapping[str, Any]]]) -> None:
+    """A dot and its interval for each (name, estimate, look), from the top down, against a zero line."""
+    axes.axvline(0, color=MUTED, linewidth=1)
+    for y, (_, estimate, style) in enumerate(rows):
+        if estimate.value is None:
+            backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+            place = axes.get_yaxis_transform()
+            axes.text(
+                0.03, y, NOT_IDENTIFIABLE, transform=place, va="center", color=MUTED, size=9, bbox=backing
+            )
+            continue
+        if estimate.interval:
+            axes.plot(estimate.interval, [y, y], color=style["color"], linewidth=2.2, solid_capstyle="butt")
+        axes.plot([estimate.value], [y], linestyle="", markersize=6.5, **style)
+    axes.set_yticks(range(len(rows)), [plain(name) for name, _, _ in rows])
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=5))
+    axes.grid(axis="y", visible=False)
+    axes.tick_params(axis="y", length=0)
+
+
+def draw_map(axes: Axes, values: Any, **scale: Any) -> Any:
+    """A heat map with blank cells for None. `scale` goes to `imshow`. Returns the image, for a colour bar."""
+    image = axes.imshow(np.array(values, dtype=float), aspect="auto", interpolation="nearest", **scale)
+    axes.set_facecolor("#cbd2d9")
+    axes.grid(visible=False)
+    whole_ticks(axes)
+    axes.yaxis.set_major_locator(MaxNLocator(nbins="auto", integer=True, min_n_ticks=1))
+    return image
+
+
+def colour_bar(figure: Figure, image: Any, axes: Sequence[Axes], title: str) -> None:
+    bar = figure.colorbar(image, ax=list(axes), shrink=0.9, aspect=25)
+    bar.set_label(plain(title), fontsize=9.5, color=INK)
+    bar.ax.tick_params(labelsize=9)
+    bar.ax.spines[:].set_visible(False)
+
+
+def figure_bytes(figure: Figure, extension: str) -> bytes:
+    """The figure as a "png" or an "svg" file."""
+    file = io.BytesIO()
+    figure.savefig(file, format=extension, dpi=150, facecolor="white")
+    return file.getvalue()

@@ -1,0 +1,76 @@
+"""The main findings in a few lines: for the top of the page, and for the terminal."""
+
+from ..analysis.records import describe_estimate
+from ..analysis.results import DepthResult, EditResult
+from ..analysis.storage import Results
+from .blocks import Cell, Estimate, Table, Verdict
+from .findings import Findings
+from .sections.depth import depth_table, labelled_depths
+from .sections.edits import edit_table
+from .sections.gaps import gap_table
+
+
+def headlines(findings: Findings) -> list[tuple[str, str, Estimate, str]]:
+    """(corpus, model, depth, what the checks allow one to claim), with each model on its own labels."""
+    return [
+        (corpus, model, Estimate(result.depth, result.interval), _claim(result))
+        for corpus, model, result in findings.averaged(DepthResult, "depth")
+    ]
+
+
+def _claim(result: DepthResult) -> str:
+    if result.depth is None:
+        reason = result.reason or ""
+        return reason[:1].upper() + reason[1:]
+    if not result.has_compression:
+        return "No compression is shown: there is no k where the whole band is below zero."
+    shape = {
+        True: "and a well at matched distances",
+        False: "but no well is shown at matched distances",
+        None: "with too little data to check for a well",
+    }[result.has_well]
+    floor = describe_estimate(result.floor.get(result.depth_at or 0), None)
+    return f"Compression, deepest at k = {result.depth_at}, {shape}. Position alone gives {floor} there."
+
+
+def summary_text(results: Results) -> str:
+    """Depths, gaps and effects as aligned columns, and every other result in a line."""
+    findings = Findings(results)
+    tables = [
+        (depth_table(findings), ("Documents", "Interval over")),
+        (gap_table(findings), ("Interval over",)),
+        (edit_table(findings), ("Sites skipped", "Interval over")),
+    ]
+    parts = [_as_text(table, left_out) for table, left_out in tables if table.rows]
+    lines = [
+        f"{corpus}, {model}: depth on {labels} labels is not identifiable: {result.reason}"
+        for corpus, model, labels, result in labelled_depths(findings)
+        if result.depth is None
+    ]
+    if not parts:
+        lines += [
+            f"{findings.title(run)}, {name}: {result.describe()}"
+            for run in findings.runs
+            for name, result in run.results.items()
+        ]
+    measured = [*findings.averaged(DepthResult), *findings.averaged(EditResult)]
+    if covers := sorted({result.uncertainty for _, _, result in measured}):  # type: ignore[attr-defined]
+        lines.append(f"Brackets are 95% intervals over {', or '.join(covers)}.")
+    return "\n\n".join([*parts, "\n".join(lines)])
+
+
+def _as_text(table: Table, left_out: tuple[str, ...]) -> str:
+    kept = [index for index, name in enumerate(table.columns) if name not in left_out]
+    rows = [[_cell_text(row[index]) for index in kept] for row in [table.columns, *table.rows]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _cell_text(cell: Cell) -> str:
+    if isinstance(cell, Estimate):
+        return f"{cell.text} {cell.bounds}".rstrip()
+    if isinstance(cell, Verdict):
+        return cell.text
+    # A name must not move the cursor, and a Windows console may lack the minus sign.
+    text = "" if cell is None else str(cell).replace("−", "-")
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,187 @@
+"""A study's runs, the checks made before the first of them, and their cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .analysis.intervals import MIN_DOCUMENTS
+from .analysis.loading import select_documents
+from .analysis.settings import Settings
+from .data import corpus_hash, load_corpus, load_held_out, make_windows, measure_density
+from .files import public_name
+from .model.configuration_hrope import HRopeConfig
+from .study_config import TRAINING_FLAGS, StudyConfig
+from .training import TrainConfig
+from .training.starting_point import make_model, make_tokenizer
+from .training.trainer import training_arguments
+
+# The sustained operations per second that the estimate assumes: round figures, not measurements.
+_RATES = {"a few CPU cores at 50 GFLOP/s": 50e9, "one GPU at 20 TFLOP/s": 20e12}
+_ASSUMED_VOCABULARY = 50_257
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One run: train a model, then measure it."""
+
+    corpus: str
+    model: str  # the variant, with its top frequency in a sweep
+    training: TrainConfig
+    analysis: dict[str, Any]  # the keywords of run_analyses
+
+    @property
+    def name(self) -> str:
+        return f"{self.corpus}/{self.model}/seed-{self.training.seed}"
+
+
+def arms(config: StudyConfig) -> dict[str, tuple[str, float | None]]:
+    """Each model's variant, and its top frequency if it is part of a sweep."""
+    found: dict[str, tuple[str, float | None]] = {}
+    for variant in config.variants or ():
+        # This also refuses an indexing that the variant can't take.
+        shape = HRopeConfig.from_variant(
+            variant, indexing=config.indexing or config.training.get("indexing", "running")
+        )
+        if config.top_frequencies and shape.has_paragraph_channel:
+            found |= {f"{variant}-top{top:.15g}": (variant, float(top)) for top in config.top_frequencies}
+        else:
+            found[variant] = (variant, None)
+    if config.top_frequencies and not any(top for _, top in found.values()):
+        raise ValueError(
+            "None of the variants has a paragraph channel to sweep. Add hrope_axial to --variants."
+        )
+    return found
+
+
+def make_jobs(config: StudyConfig) -> list[Job]:
+    """The runs of a resolved config. A corpus finishes before the next starts, and a seed likewise."""
+    assert config.data and config.seeds
+    flags = {name: getattr(config, name) for name in TRAINING_FLAGS if getattr(config, name) is not None}
+    jobs = []
+    for corpus, source in config.data.items():
+        fields = {**flags, **config.training, **config.per_corpus.get(corpus, {})}
+        if "from_checkpoint" not in fields:
+            fields["preset"] = config.preset
+        for seed in config.seeds:
+            for model, (variant, top) in arms(config).items():
+                out = Path(config.out, corpus, model, f"seed-{seed}")
+                own = {**fields, "paragraph_top_frequency": top} if top else fields
+                training = TrainConfig(
+                    **own, data=source, out=out, variant=variant, seed=seed, resume=True
+                ).resolved()
+                analysis = {
+                    **config.analysis_keywords(),
+                    "context": training.context,
+                    "seed": config.analysis_seed,
+                }
+                jobs.append(Job(corpus=corpus, model=model, training=training, analysis=analysis))
+    return jobs
+
+
+def read_held_out(training: TrainConfig) -> Any:
+    """The documents that `training` is scored on, and never sees."""
+    return load_held_out(training.data, **_reading(training))
+
+
+def check_corpus(jobs: Sequence[Job]) -> tuple[Any, str]:
+    """Raise now whatever would stop one corpus's runs later. Gives its held-out documents, and its hash."""
+    training, analysis, corpus = jobs[0].training, jobs[0].analysis, jobs[0].corpus
+    assert training.context is not None
+    held_out = read_held_out(training)
+    digest = data_hash(
+        corpus_hash(load_corpus(training.data, "train", **_reading(training))), corpus_hash(held_out)
+    )
+
+    sample, _ = select_documents(
+        held_out, Settings(max_documents=analysis["max_documents"], seed=analysis["seed"])
+    )
+    # A BPE of the sample is quick to train, and finds the paragraphs that the real one will.
+    tokenizer = make_tokenizer(training, sample)
+    windows = make_windows(sample, tokenizer, training.context)
+    measurable = {window["document_id"] for window in windows if window["paragraph_ids"][-1] > 0}
+    if len(sample) < MIN_DOCUMENTS:
+        raise ValueError(
+            f"The corpus {corpus!r} has too few paragraphs to measure: {len(sample)} held-out documents "
+            f"would be measured, and {MIN_DOCUMENTS} are needed. Give it a validation split of that many, "
+            f"or at least {10 * MIN_DOCUMENTS} documents in all (FILE.txt:chunks cuts a long file up), and "
+            f"keep --max-documents at {MIN_DOCUMENTS} or more."
+        )
+    if len(measurable) < MIN_DOCUMENTS:
+        raise ValueError(
+            f"The corpus {corpus!r} has too few paragraphs to measure: {len(measurable)} of {len(sample)} "
+            f"held-out documents have two within {training.context} tokens under the {tokenizer.rules!r} "
+            f"rules, and {MIN_DOCUMENTS} are needed. Put a blank line between paragraphs, pass --rules "
+            "lines if each line is one, or raise --context."
+        )
+    training_arguments(training)
+    if training.from_checkpoint is None:
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            for job in {job.model: job for job in jobs}.values():
+                make_model(job.training, tokenizer, measure_density(windows).mean_paragraph_tokens)
+    return held_out, digest
+
+
+def data_hash(training_hash: str, held_out_hash: str) -> str:
+    return f"{training_hash}-{held_out_hash}"
+
+
+def _reading(training: TrainConfig) -> dict[str, Any]:
+    same = {name: getattr(training, name) for name in ("text_column", "streaming", "max_documents")}
+    return {**same, "config": training.data_config}
+
+
+def describe_plan(config: StudyConfig, jobs: Sequence[Job]) -> str:
+    assert config.data and config.seeds and config.analyses
+    lines = [f"{len(jobs)} runs in {Path(config.out, '<corpus>', '<variant>', 'seed-<n>')}"]
+    for corpus, training in {job.corpus: job.training for job in jobs}.items():
+        shape = f"{training.num_hidden_layers} layers of width {training.hidden_size}"
+        if training.from_checkpoint is not None:
+            shape = f"from {public_name(training.from_checkpoint)}"
+        lines.append(
+            f"  corpus    {corpus} = {public_name(training.data)}: {shape}, {training.max_steps:,} steps of "
+            f"{training.batch_size} × {training.context:,} tokens"
+        )
+    lines += [
+        f"  variants  {', '.join(arms(config))}",
+        f"  seeds     {', '.join(map(str, config.seeds))}",
+        f"  analyses  {', '.join(config.analyses)}, on at most {config.max_windows_per_document} windows of "
+        f"each of {config.max_documents:,} held-out documents",
+    ]
+    return "\n".join(lines)
+
+
+def describe_cost(jobs: Sequence[Job]) -> str:
+    """Training's arithmetic, from the models' shapes alone, so that nothing has to be downloaded."""
+    counts = [_count(job.training) for job in jobs]
+    text = f"Training takes up to {sum(tokens for tokens, _, _ in counts):,} tokens in all"
+    if not all(weights for _, weights, _ in counts):
+        return f"{text}."
+    operations = sum(operations for _, _, operations in counts)
+    times = ", or ".join(f"{_duration(operations / rate)} on {machine}" for machine, rate in _RATES.items())
+    weights = [weights for _, weights, _ in counts]
+    return (
+        f"{text}, or about {operations:.1e} floating-point operations, for models of about "
+        f"{max(weights) / 1e6:.1f} million weights.\nEstimate: {times}. Both rates are assumed, and the "
+        f"analyses come on top.\nThe final weights take about {4 * sum(weights) / 1e6:,.0f} MB."
+    )
+
+
+def _count(training: Any) -> tuple[int, int, int]:
+    """Tokens, weights and operations. The last two are 0 for a checkpoint, whose shape is not known here."""
+    tokens = training.max_steps * training.batch_size * training.context
+    if training.from_checkpoint is not None:
+        return tokens, 0, 0
+    layers, width = training.num_hidden_layers, training.hidden_size
+    weights = 12 * layers * width**2 + (training.vocab_size or _ASSUMED_VOCABULARY) * width
+    # Six operations for each weight, and causal attention over half of the context on average.
+    return tokens, weights, tokens * 6 * (weights + layers * width * training.context)
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.2g} seconds" if seconds < 10 else f"{seconds:.0f} seconds"
