@@ -11,6 +11,7 @@ from .records import Result
 from .registry import ANALYSES
 from .results import DepthResult, EditResult, GapResult, Skipped, SpreadResult
 from .storage import CorpusRecord, Results, Run, load_results
+from .substitution import SubstitutionResult, substitute
 from .suite import SuiteOutput, run_analyses
 from .summary import Comparison, Summary, summarize
 
@@ -28,6 +29,7 @@ __all__ = [
     "Run",
     "Skipped",
     "SpreadResult",
+    "SubstitutionResult",
     "SuiteOutput",
     "Summary",
     "average",
@@ -41,5 +43,6 @@ __all__ = [
     "pooled_attention",
     "run_analyses",
     "spread",
+    "substitute",
     "summarize",
 ]

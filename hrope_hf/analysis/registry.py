@@ -29,6 +29,7 @@ ANALYSES: dict[str, Analysis] = {
     "merge": Analysis("edits", "run_merge", "attention under a fake merge of two paragraphs"),
     "split": Analysis("edits", "run_split", "attention under a fake split of a paragraph"),
     "pooled": Analysis("pooled", "run_pooled", "attention pooled by paragraph"),
+    "substitute": Analysis("substitution", "run_substitute", "loss under other paragraph ids", "head"),
 }
 
 
