@@ -72,7 +72,7 @@ def varied_prose(seed, words=110):
     rng = np.random.default_rng(seed)
     paragraphs = []
     for size in np.bincount(draw_labels(rng, words)):
-        sentences = np.array_split(rng.choice(WORDS, size), 1 + size // 7)
+        sentences = np.array_split(rng.choice(WORDS.split(), size), 1 + size // 7)
         paragraphs.append(" ".join(" ".join(sentence).capitalize() + "." for sentence in sentences))
     return "\n\n".join(paragraphs)
 
