@@ -228,7 +228,8 @@ def _measure_cost(config: ConvertConfig, model: Any, tokenizer: Any, documents: 
     before = mean_loss(_load_stock(config.checkpoint, torch.float32, config.revision), windows)
     after = mean_loss(copy.deepcopy(model).float(), windows)
     print(
-        f"Loss over {after['tokens']:,} tokens: {before['token_loss']:.4f} nats before, {after['token_loss']:.4f} "
+        f"Loss over {after['tokens']:,} tokens: {before['token_loss']:.4f} nats before, "
+        f"{after['token_loss']:.4f} "
         f"after ({after['token_loss'] - before['token_loss']:+.4f})."
     )
     return {

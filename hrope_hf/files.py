@@ -13,7 +13,8 @@ def claim_folder(folder: str | Path, *, resume: bool = False, create: bool = Tru
         raise NotADirectoryError(f"{path} is a file. Choose a folder for the output.")
     if path.is_dir() and any(path.iterdir()) and not resume:
         raise FileExistsError(
-            f"{path} already exists and isn't empty. Choose another --out, delete the folder, or, to continue "
+            f"{path} already exists and isn't empty. Choose another --out, delete the folder, "
+            "or, to continue "
             "interrupted training or analysis, pass --resume."
         )
     if create:

@@ -24,7 +24,7 @@ _Loader.add_implicit_resolver(
 
 
 def _kind(hint: Any) -> tuple[Any, Any]:
-    """The container of a field (list, dict or None) and its items' scalar type, which is None if any will do."""
+    """The container of a field (list, dict or None) and its scalar type (None if any will do)."""
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         hint = next(option for option in typing.get_args(hint) if option is not type(None))
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)

@@ -23,9 +23,16 @@ SHAPE = {
     # Large weights, so that a wrong angle shows in the logits.
     "initializer_range": 0.2,
 }
-WORDS = (
-    ["the", "a", "river", "stone", "bird", "light", "walks", "sees", "finds", "old", "quiet", "green", "under", "over", "near", "field", "house", "road"]
-)
+# TrainConfig fields for a run of about a second.
+TINY_RUN = {
+    "vocab_size": 330,
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+    "context": 48,
+    "max_steps": 6,
+}
+WORDS = "the a river stone bird light walks sees finds old quiet green under over near field house road"
 
 
 def prose(seed, paragraphs=6):
@@ -33,7 +40,7 @@ def prose(seed, paragraphs=6):
     rng = random.Random(seed)
 
     def sentence():
-        return " ".join(rng.choices(WORDS, k=rng.randint(3, 7))).capitalize() + "."
+        return " ".join(rng.choices(WORDS.split(), k=rng.randint(3, 7))).capitalize() + "."
 
     return "\n\n".join(" ".join(sentence() for _ in range(rng.randint(1, 3))) for _ in range(paragraphs))
 

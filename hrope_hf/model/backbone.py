@@ -19,7 +19,7 @@ logger = logging.get_logger(f"transformers.{__name__}")
 
 
 def _use_rotation(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """A stateless pre-hook. The stock decoder passes unknown keywords down to attention, so no forward is copied."""
+    """A stateless pre-hook on attention, to which the stock decoder passes keywords that it doesn't know."""
     kwargs = dict(kwargs)
     rotation = kwargs.pop("hrope_rotation", None)
     if rotation is not None:
@@ -28,7 +28,7 @@ def _use_rotation(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tup
 
 
 def _training_salt() -> int:
-    """A fresh seed for the random control. It comes from torch's generator, which Trainer restores on resume."""
+    """A fresh seed for the random control, from torch's generator, which Trainer restores on resume."""
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     # Ranks are seeded alike, and would otherwise draw the same labels.
     return int(torch.randint(2**62, (), device="cpu")) + (torch.distributed.get_rank() if distributed else 0)
@@ -125,8 +125,10 @@ class HRopeBackboneMixin:
             )
             if self._needs_structure and not as_given:
                 raise ValueError(
-                    "A 4-D attention mask doesn't say which tokens are padding, which the coordinates depend on. "
-                    "Pass coordinates=model.get_coordinates(input_ids, attention_mask=<the 2-D mask>) with it."
+                    "A 4-D attention mask doesn't say which tokens are padding, which the "
+                    "coordinates depend on. "
+                    "Pass coordinates=model.get_coordinates(input_ids, attention_mask=<the 2-D "
+                    "mask>) with it."
                 )
             attention_mask = None
         return {"padding_mask": attention_mask, "paragraph_ids": paragraph_ids, "sentence_ids": sentence_ids}
@@ -191,7 +193,7 @@ class HRopeBackboneMixin:
 def _keep_documents_apart(
     position_ids: torch.Tensor, attention_mask: Any, use_cache: bool | None
 ) -> tuple[Any, bool | None]:
-    """Drop a mask of ones and a default cache from a packed batch: with either, transformers ignores the packing."""
+    """Drop a packed batch's mask of ones and default cache: either makes transformers ignore packing."""
     restarts = (position_ids[:, 1:] == 0) & (position_ids[:, :-1] > 0)
     if not restarts.any():
         return attention_mask, use_cache

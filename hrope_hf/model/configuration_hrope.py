@@ -169,7 +169,8 @@ class HRopeConfigMixin:
             raise ValueError(
                 f"A head of dimension {2 * pairs} has {pairs} rotary pairs, which can't be split as {split} "
                 "among paragraph, sentence and token. Give a rotary_split that has at least one pair for "
-                f"each and sums to {pairs}, or use a larger head (head_dim of 8 or more for the default split)."
+                f"each and sums to {pairs}, or use a larger head (head_dim of 8 or more for the "
+                "default split)."
             )
 
 
@@ -191,7 +192,8 @@ class HRopeConfig(HRopeConfigMixin, LlamaConfig):
         rotary_layout: Sets M. `"axial"` gives each level its own pairs, `"sentence"` is axial without the
             paragraph block, `"flat"` is stock RoPE, `"mixed"` is learned, and `"none"` is zero.
         paragraph_source: `"text"`, or one of the controls `"random"` and `"periodic"`.
-        indexing: `"running"`, or `"nested"` to restart sentences in each paragraph and tokens in each sentence.
+        indexing: `"running"`, or `"nested"` to restart sentences in each paragraph and tokens in each
+            sentence.
         mean_paragraph_tokens: The paragraph length of the controls.
         control_seed: Seeds the random control's labels in eval mode.
         rotary_split: Pairs for paragraph, sentence and token. By default a quarter, a quarter and the rest.

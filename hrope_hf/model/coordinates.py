@@ -1,7 +1,7 @@
 """From tokens and ids to coordinates: derivation, the two controls and nested indexing.
 
 Everything here is causal, and a row can be continued from its last token's `Trace`. So one routine serves a
-full pass, a chunk of a prompt and a single decoded token. It runs in NumPy because the segmenter is sequential.
+full pass, a chunk of a prompt and a single decoded token. It is NumPy because the segmenter is sequential.
 """
 
 from dataclasses import dataclass

@@ -19,7 +19,8 @@ class HRopeGenerationMixin:
         """
         if kwargs.get("coordinates") is not None:
             raise ValueError(
-                "generate can't extend explicit coordinates to new tokens. Pass paragraph_ids and sentence_ids."
+                "generate can't extend explicit coordinates to new tokens. Pass paragraph_ids "
+                "and sentence_ids."
             )
         if any(kwargs.get(name) is not None for name in ID_NAMES):
             prompts = (inputs, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
@@ -34,7 +35,8 @@ class HRopeGenerationMixin:
                 raise ValueError(
                     "token_healing rewrites the prompt, so its ids no longer fit. Leave them out."
                 )
-            # A mask longer than the prompt means that the prompt goes on from a cache. Align ids with the mask.
+            # A mask longer than the prompt means that the prompt goes on from a cache. Align ids
+            # with the mask.
             mask = kwargs.get("attention_mask")
             if mask is not None and mask.shape[-1] > prompt.shape[1]:
                 for name in ID_NAMES:

@@ -15,7 +15,8 @@ def check_ids(paragraph_ids: Any, sentence_ids: Any, shape: tuple[int, ...]) -> 
     for name, ids in (("paragraph_ids", paragraph_ids), ("sentence_ids", sentence_ids)):
         if ids is None:
             raise ValueError(
-                f"{name} is missing. Pass both paragraph_ids and sentence_ids, or neither to have them derived."
+                f"{name} is missing. Pass both paragraph_ids and sentence_ids, or neither to have "
+                "them derived."
             )
         if not isinstance(ids, torch.Tensor):
             raise ValueError(
@@ -40,7 +41,8 @@ def check_coordinates(coordinates: Any, shape: tuple[int, ...], has_ids: bool) -
             tuple(coordinates.shape) if isinstance(coordinates, torch.Tensor) else type(coordinates).__name__
         )
         raise ValueError(
-            f"coordinates must be a tensor of shape {(*shape, 3)}, with (paragraph, sentence, token) for each "
+            f"coordinates must be a tensor of shape {(*shape, 3)}, with (paragraph, sentence, "
+            "token) for each "
             f"token of this call, not {found}. Start from model.get_coordinates(...)."
         )
     if coordinates.dtype in (torch.bool, torch.float16, torch.bfloat16) or coordinates.is_complex():

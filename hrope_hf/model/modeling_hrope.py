@@ -27,7 +27,8 @@ from .generation_hrope import HRopeGenerationMixin
 from .inputs import check_ids, is_padding_mask, make_chunk, token_tensor
 from .rotary import HRopeRotary
 
-# A checkpoint's copy of this file ignores the package's pins, and older versions give wrong logits without an error.
+# A checkpoint's copy of this file ignores the package's pins, and older versions give wrong logits
+# without an error.
 if Version(transformers.__version__).release < (5, 26):
     raise ImportError(
         f"hRoPE needs transformers 5.26 or later, and {transformers.__version__} is installed. "

@@ -26,7 +26,8 @@ DEFINING_FIELDS = (
     "conversion_unit_tokens",
     "rope_parameters",
 )
-# Only these keys of `rope_parameters` count, so a default that transformers adds later can't lock a checkpoint.
+# Only these keys of `rope_parameters` count, so a default that transformers adds later can't lock a
+# checkpoint.
 DEFINING_ROPE_KEYS = ("rope_type", "rope_theta", "factor")
 
 
@@ -123,7 +124,8 @@ class HRopeRotary(nn.Module):
         if changed:
             raise ValueError(
                 f"{', '.join(changed)} can't be changed when loading: the rotary matrix is saved with the "
-                "weights, so the change would have no effect. Load with the saved value, or train a new model."
+                "weights, so the change would have no effect. Load with the saved value, or "
+                "train a new model."
             )
 
     def matrix(self) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Each token's trace, kept in the KV cache as one more layer.
 
-The library then reorders, crops, copies and resets it along with the keys, and no request leaves state on the model.
+The library then reorders, crops, copies and resets it with the keys, and no state stays on the model.
 """
 
 from typing import Any
@@ -22,7 +22,8 @@ class TraceLayer(DynamicLayer):
 
     def __init__(self, is_compileable: bool) -> None:
         super().__init__()
-        # It is used only outside compiled code, so it may grow even in a static cache, and must not demote one.
+        # It is used only outside compiled code, so it may grow even in a static cache, and must not
+        # demote one.
         self.is_compileable = is_compileable
 
 

@@ -60,7 +60,7 @@ def evenly_spread(windows: Any, limit: int | None) -> Any:
 
 @torch.no_grad()
 def mean_loss(model: Any, windows: Any) -> dict[str, float]:
-    """`score` for a stock or a bound model, outside a Trainer. It moves the model to the accelerator, if any."""
+    """`score` for a stock or a bound model, outside a Trainer. It moves the model to any accelerator."""
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
     sums = []
     for window in tqdm(windows, desc="Scoring", leave=False):

@@ -69,7 +69,8 @@ def train(config: TrainConfig) -> Path:
 
     epochs = args.max_steps * config.batch_size / len(windows)
     say(
-        f"Training {model.config.variant_name}: {model.num_parameters():,} parameters, {args.max_steps:,} steps "
+        f"Training {model.config.variant_name}: {model.num_parameters():,} parameters, "
+        f"{args.max_steps:,} steps "
         f"of {config.batch_size} × {config.context} tokens, {epochs:.2f} epochs, on {args.device.type}.",
         flush=True,
     )
@@ -118,7 +119,8 @@ def train(config: TrainConfig) -> Path:
     trainer.accelerator.wait_for_everyone()
     say(
         f"Held-out loss {metrics['eval_loss']:.4f} nats, perplexity {metrics['eval_perplexity']:.1f}, over "
-        f"{metrics['eval_tokens']:,} tokens. Fastest turn: {fastest_turn:.3g} rad per paragraph. Saved in {out}"
+        f"{metrics['eval_tokens']:,} tokens. Fastest turn: {fastest_turn:.3g} rad per "
+        f"paragraph. Saved in {out}"
     )
     if args.push_to_hub:
         trainer.push_to_hub()

@@ -42,7 +42,8 @@ def make_tokenizer(config: TrainConfig, documents: Any) -> Any:
         source = AutoConfig.from_pretrained(config.from_checkpoint, trust_remote_code=False)
         if not hasattr(source, "rotary_layout"):
             raise ValueError(
-                f"{config.from_checkpoint} is a stock {source.model_type} model. Run `hrope convert` on it first."
+                f"{config.from_checkpoint} is a stock {source.model_type} model. Run `hrope "
+                "convert` on it first."
             )
         tokenizer = AutoTokenizer.from_pretrained(config.from_checkpoint, trust_remote_code=False)
         if config.rules in (None, getattr(tokenizer, "rules", None)) and hasattr(tokenizer, "rules"):
@@ -80,7 +81,8 @@ def make_model(config: TrainConfig, tokenizer: Any, mean_paragraph_tokens: float
 
     if config.context > model.config.max_position_embeddings:
         raise ValueError(
-            f"The context of {config.context} is longer than the model's {model.config.max_position_embeddings}. "
+            f"The context of {config.context} is longer than the model's "
+            f"{model.config.max_position_embeddings}. "
             "Lower --context."
         )
     if model.config.paragraph_source != "text" and "mean_paragraph_tokens" not in fields:

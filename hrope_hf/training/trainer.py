@@ -27,7 +27,7 @@ REFUSED_ARGUMENTS = {
 
 
 def collate(windows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
-    """Pad on the right. Causal attention never looks that way, so no mask is needed, and SDPA is faster without."""
+    """Pad on the right, where causal attention never looks. That needs no mask, which makes SDPA faster."""
 
     def stack(column: str, padding: int) -> torch.Tensor:
         rows = [torch.tensor(window[column], dtype=torch.int64) for window in windows]

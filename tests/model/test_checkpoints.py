@@ -67,15 +67,17 @@ source, copy, text = sys.argv[1:]
 for auto in (AutoModelForCausalLM, AutoTokenizer):
     auto.from_pretrained(source, trust_remote_code=True).save_pretrained(copy)
 model, backbone, tokenizer = (
-    auto.from_pretrained(copy, trust_remote_code=True) for auto in (AutoModelForCausalLM, AutoModel, AutoTokenizer)
+    auto.from_pretrained(copy, trust_remote_code=True)
+    for auto in (AutoModelForCausalLM, AutoModel, AutoTokenizer)
 )
 encoding = tokenizer(text, return_tensors="pt")
 generator = pipeline("text-generation", copy, trust_remote_code=True)
+[generated] = generator(text, max_new_tokens=8, do_sample=False, return_tensors=True)
 print(json.dumps({
     "paragraph_ids": encoding.paragraph_ids.tolist(),
     "logits": model(encoding.input_ids).logits.tolist(),
     "hidden": backbone(**encoding).last_hidden_state.tolist(),
-    "generated": generator(text, max_new_tokens=8, do_sample=False, return_tensors=True)[0]["generated_token_ids"],
+    "generated": generated["generated_token_ids"],
 }))
 """
 

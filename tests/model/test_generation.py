@@ -9,11 +9,20 @@ from torch.testing import assert_close
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, StaticCache
 
 PROMPTS = [prose(1, 2) + " The old", "A bird walks."]
-NEW = 14
+NEW = 12
 CLOSE = {"atol": 2e-4, "rtol": 0}
 
 
-@pytest.fixture(params=SETTINGS, ids="-".join)
+# These two exercise every field of the cached trace. The slow tests cover all the others too.
+QUICK = [("hrope_axial", "running"), ("rand_axial", "nested")]
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(setting, marks=[] if setting in QUICK else pytest.mark.slow) for setting in SETTINGS
+    ],
+    ids="-".join,
+)
 def model(request, tokenizer):
     variant, indexing = request.param
     return tiny_model(tokenizer, variant, indexing=indexing)
@@ -36,13 +45,15 @@ def encode(request, tokenizer):
 @pytest.fixture
 def steer(tokenizer):
     """Options that make a random model end sentences and paragraphs, and return its raw logits."""
-    script = tokenizer(" road.\n\nThe bird. Old stone.\n\nA river.").input_ids
+    script = tokenizer(" road.\n\nThe bird. A").input_ids
 
     def follow_script(input_ids, scores):
-        scores = scores.clone()
-        for row, last in enumerate(input_ids[:, -1].tolist()):
-            options = [after for token, after in zip(script, script[1:], strict=False) if token == last]
-            scores[row, options or script[:1]] += 30
+        # Firm enough to follow the script, with a second choice so that samples and beams part ways.
+        place = input_ids.shape[1] % len(script)
+        scores = torch.full_like(scores, -30.0) + scores.log_softmax(-1) / 10
+        scores[:, script[place]] += 30
+        if place == 0:
+            scores[:, script[-1]] += 30
         return scores
 
     return {
@@ -67,7 +78,8 @@ def full_pass(model, tokenizer, prompt, row, sequence):
             given = prompt[name][row, real]
             ids[name][0, length:] += given[-1] - derived[length - 1]
             ids[name][0, :length] = given
-    assert ids["sentence_ids"][0, -1] > ids["sentence_ids"][0, length - 1], "no boundary was generated"
+    paragraphs, sentences = (values[0, -2] - values[0, length - 1] for values in ids.values())
+    assert 0 < paragraphs < sentences, "the new tokens must cross both kinds of boundary"
     return model(tokens[None], **ids, use_cache=False).logits[0, length - 1 : -1]
 
 
@@ -98,14 +110,6 @@ def test_every_mode_equals_a_full_pass(model, tokenizer, encode, steer):
     prompt = encode(PROMPTS)
     for options in MODES.values():
         check(model, tokenizer, prompt, model.generate(**prompt, **steer, **options))
-
-
-def test_the_script_crosses_paragraph_ends(tokenizer, steer):
-    prompt = tokenizer(PROMPTS[1], return_tensors="pt")
-    paragraphs, _ = tokenizer.get_segmenter().ids(
-        tiny_model(tokenizer).generate(**prompt, **steer).sequences[0].tolist()
-    )
-    assert paragraphs[-1] >= 1
 
 
 @torch.no_grad()

@@ -1,0 +1,165 @@
+"""Checkpoints to the Hub, each with its code, its tokenizer and a generated card."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.utils import validate_repo_id
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from .analysis import load_results
+from .files import claim_folder, read_json
+from .report.model_card import RECORD_FILES, model_card
+
+UNPUBLISHED = "**These weights are not on the Hub.** This card was generated from a local run."
+
+
+@dataclass(kw_only=True)
+class PublishConfig:
+    """Push a checkpoint, a PEFT adapter (merged into its base) or every run of a study to the Hub."""
+
+    checkpoint: str = field(
+        metadata={"help": "a checkpoint's, adapter's or study's folder", "positional": True}
+    )
+    repo_id: str = field(
+        metadata={"help": "OWNER/NAME; a study's runs get NAME-CORPUS-VARIANT-seed-N", "positional": True}
+    )
+    private: bool = field(default=False, metadata={"help": "create the repositories as private"})
+    license: str | None = field(
+        default=None, metadata={"help": "a Hub licence identifier, such as apache-2.0"}
+    )
+    dry_run: bool = field(default=False, metadata={"help": "list what would be pushed, and push nothing"})
+    save_cards: str | None = field(
+        default=None, metadata={"help": "write the model cards to this folder, and push nothing"}
+    )
+
+
+@dataclass(frozen=True)
+class Release:
+    folder: Path
+    repo_id: str
+    findings: Sequence[str] = ()
+
+
+def publish(config: PublishConfig) -> list[str]:
+    """Push, and return the repository ids. The token comes from `hf auth login` or `HF_TOKEN`."""
+    releases = _releases(Path(config.checkpoint), config.repo_id)
+    for release in releases:
+        validate_repo_id(release.repo_id)
+    cards = None if config.save_cards is None else claim_folder(config.save_cards, create=False)
+    pushing = not config.dry_run and cards is None
+    if pushing and get_token() is None:
+        raise ValueError("No Hub token was found. Run `hf auth login`, or set HF_TOKEN.")
+
+    for release in releases:
+        # Only a fresh copy is pushed, so optimizer states and stray files stay at home.
+        with tempfile.TemporaryDirectory() as staging:
+            stage = Path(staging)
+            model_config = _stage(release.folder, stage)
+            card = model_card(
+                model_config,
+                release.repo_id,
+                stage,
+                license=config.license,
+                findings=release.findings,
+                note=None if cards is None else UNPUBLISHED,
+            )
+            card.save(stage / "README.md")
+            if pushing:
+                print(f"Pushed {_push(stage, release.repo_id, config.private)}")
+            elif cards is not None:
+                path = cards / f"{release.repo_id.split('/')[-1]}.md"
+                card.save(path)
+                print(f"Wrote {path}")
+            else:
+                files = sorted(stage.iterdir())
+                size = sum(path.stat().st_size for path in files) / 1e6
+                print(
+                    f"Would push {size:.1f} MB to {release.repo_id}: {', '.join(path.name for path in files)}"
+                )
+    return [release.repo_id for release in releases]
+
+
+def _releases(folder: Path, repo_id: str) -> list[Release]:
+    if (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
+        return [Release(folder, repo_id)]
+    if not (folder / "results.json").exists():
+        raise FileNotFoundError(
+            f"{folder} is not the folder of a checkpoint, an adapter or a finished study."
+        )
+    releases = []
+    for run in load_results(folder).runs:
+        if run.step is not None:
+            continue
+        parts = (run.corpus, run.model, f"seed-{run.seed}")
+        if not folder.joinpath(*parts, "config.json").exists():
+            raise FileNotFoundError(
+                f"{folder} has no weights for {run.model} on {run.corpus}. Is it a study?"
+            )
+        findings = [f"{name}: {result.describe()}" for name, result in run.results.items()]
+        releases.append(Release(folder.joinpath(*parts), "-".join((repo_id, *parts)), findings))
+    return releases
+
+
+def _stage(folder: Path, stage: Path) -> Any:
+    """Save a self-contained copy of the checkpoint, and return its config."""
+    tokenizer_source: str | Path = folder
+    if (folder / "adapter_config.json").exists():
+        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+        model = _merged(folder, base)
+        if not (folder / "tokenizer_config.json").exists():
+            tokenizer_source = base
+    else:
+        model = _load(folder)
+        if not (folder / "tokenizer_config.json").exists():
+            raise FileNotFoundError(f"{folder} has no tokenizer. Call tokenizer.save_pretrained on it first.")
+    model.config.use_cache = True  # Trainer's checkpoints have it off.
+    model.save_pretrained(stage)
+    AutoTokenizer.from_pretrained(tokenizer_source, trust_remote_code=False).save_pretrained(stage)
+    for name in RECORD_FILES:
+        if (folder / name).exists():
+            shutil.copyfile(folder / name, stage / name)
+    return model.config
+
+
+def _load(source: str | Path) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source, trust_remote_code=False, output_loading_info=True
+    )
+    if not hasattr(model, "get_coordinates"):
+        raise ValueError(
+            f"{source} is a stock {model.config.model_type} model. Run `hrope convert` on it first."
+        )
+    if report["missing_keys"]:
+        raise ValueError(
+            f"{source} lacks {sorted(report['missing_keys'])[0]}. Publish a whole language model."
+        )
+    return model
+
+
+def _merged(adapter: Path, base: str | None) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise ValueError(f"{adapter} is a PEFT adapter. Run `pip install peft` to merge it.") from None
+    if not base:
+        raise ValueError(
+            f"{adapter} names no base model, as when the base was never saved. Save the base, and put its "
+            "folder in adapter_config.json as base_model_name_or_path."
+        )
+    return PeftModel.from_pretrained(_load(base), adapter).merge_and_unload()
+
+
+def _push(stage: Path, repo_id: str, private: bool) -> str:
+    api = HfApi()
+    url = api.create_repo(repo_id, private=private or None, exist_ok=True)
+    if private and not api.model_info(url.repo_id).private:
+        raise ValueError(
+            f"{url.repo_id} already exists and is public. Make it private, or choose another name."
+        )
+    api.upload_folder(repo_id=url.repo_id, folder_path=stage, commit_message="Publish with hrope_hf")
+    return str(url)

@@ -1,0 +1,92 @@
+"""A checkpoint's model card, written from its config and from the records of its run."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard, ModelCardData
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ..files import read_json
+
+RECORD_FILES = ("training.json", "conversion.json")
+ABOUT = {
+    "hrope_axial": "Paragraphs, sentences and tokens each have their own block of rotary pairs.",
+    "rand_axial": "A control: its paragraph channel gets random boundaries at the corpus's density.",
+    "period_axial": "A control: its paragraph channel steps at a fixed number of tokens.",
+    "sent_axial": "A control: it has sentence and token channels, and no paragraph channel.",
+    "flat": "A baseline: ordinary RoPE, which computes what the stock architecture does.",
+    "hrope_mixed": "Its rotary matrix is learned, so any pair may follow paragraphs, sentences or tokens.",
+    "rand_mixed": "A control with a learned rotary matrix, given random paragraph boundaries.",
+    "period_mixed": "A control with a learned rotary matrix, given evenly spaced paragraph boundaries.",
+    "nope": "A baseline with no position encoding.",
+}
+SHOWN_SETTINGS = (
+    "context",
+    "batch_size",
+    "max_steps",
+    "learning_rate",
+    "warmup_steps",
+    "weight_decay",
+    "seed",
+)
+
+
+def _text(value: object) -> str:
+    """Users' text, so that Markdown shows it as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(str(value).split()))
+
+
+def model_card(
+    config: Any,
+    repo_id: str,
+    folder: Path,
+    *,
+    license: str | None = None,
+    findings: Sequence[str] = (),
+    note: str | None = None,
+) -> ModelCard:
+    """The card for a model that is to be published as `repo_id`.
+
+    Args:
+        folder: Where `training.json` and `conversion.json` are, if the model has them.
+        license: A Hub licence identifier. A converted model keeps its source's.
+        findings: One line for each analysis of this checkpoint.
+        note: Markdown to put under the title.
+    """
+    training, conversion = (
+        read_json(folder / name) if (folder / name).exists() else None for name in RECORD_FILES
+    )
+    metadata = dict(config.source_metadata or {})
+    if license is not None and metadata.setdefault("license", license) != license:
+        raise ValueError(
+            f"This model was converted from one under the {metadata['license']} licence, which it keeps. "
+            "Leave out --license."
+        )
+    data = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["hrope", config.variant_name, "custom_code"],
+        **metadata,
+    )
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(text=_text, literal=json.dumps)
+    body = environment.get_template("model_card.md.jinja").render(
+        repo_id=repo_id,
+        config=config,
+        about=ABOUT[config.variant_name],
+        metadata=metadata,
+        training=training,
+        conversion=conversion,
+        shown_settings=SHOWN_SETTINGS,
+        findings=findings,
+        note=note,
+    )
+    return ModelCard(f"---\n{data.to_yaml()}\n---\n\n{body}\n")

@@ -1,0 +1,164 @@
+"""Conversion of each family, against its stock model."""
+
+import json
+
+import pytest
+import torch
+from support import SHAPE, prose, special_ids
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from _hrope_launcher import main
+from hrope_hf import convert
+
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+SOURCES = {
+    "llama, tied": ("llama", {"tie_word_embeddings": True}),
+    "llama3 rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3}}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    "mistral, sliding": ("mistral", {"sliding_window": 8}),
+    "qwen2, half sliding": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    ),
+    "qwen3, yarn": (
+        "qwen3",
+        {"head_dim": 32, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}},
+    ),
+}
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def stock_model(tokenizer, family="llama", **fields):
+    config = AutoConfig.for_model(family, **{**SHAPE, **special_ids(tokenizer), **fields})
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.fixture(params=SOURCES)
+def stock(request, tokenizer):
+    family, fields = SOURCES[request.param]
+    return stock_model(tokenizer, family, **fields)
+
+
+def test_exact_keeps_the_logits_through_a_save(stock, tokenizer, tmp_path):
+    stock.save_pretrained(tmp_path / "stock")
+    tokenizer.save_pretrained(tmp_path / "stock")
+    model, wrapped = convert(tmp_path / "stock", mode="exact")
+    model.save_pretrained(tmp_path / "hrope")
+    wrapped.save_pretrained(tmp_path / "hrope")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "hrope")
+    encoding = AutoTokenizer.from_pretrained(tmp_path / "hrope")(prose(1), return_tensors="pt")
+    assert_close(loaded(**encoding).logits, stock(encoding.input_ids).logits, atol=1e-5, rtol=0)
+    assert type(AutoModel.from_pretrained(tmp_path / "hrope")) is type(loaded.model)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == stock.config.tie_word_embeddings
+    assert str(tmp_path) not in (tmp_path / "hrope" / "config.json").read_text()
+
+
+def test_axial_rescales_the_slowest_quarter(stock, tokenizer):
+    model, _ = convert(stock, tokenizer=tokenizer)
+    frequencies = stock.model.rotary_emb.inv_freq
+    eighth = len(frequencies) // 8
+    expected = torch.zeros(3, len(frequencies))
+    expected[0, -eighth:] = 120 * frequencies[-eighth:]
+    expected[1, -2 * eighth : -eighth] = 25 * frequencies[-2 * eighth : -eighth]
+    expected[2, : -2 * eighth] = frequencies[: -2 * eighth]
+    assert_close(model.get_momenta(), expected, atol=0, rtol=1e-6)
+
+    # Were every unit exactly of the assumed length, the model would be its source.
+    input_ids = tokenizer(prose(1), return_tensors="pt").input_ids
+    coordinates = torch.arange(input_ids.shape[1])[None, :, None] / torch.tensor([120, 25, 1])
+    assert_close(model(input_ids, coordinates=coordinates).logits, stock(input_ids).logits, atol=1e-4, rtol=0)
+    assert model.lm_head.weight.data_ptr() != stock.lm_head.weight.data_ptr()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_converted_models_generate_past_their_window(stock, tokenizer, cache):
+    model, _ = convert(stock, tokenizer=tokenizer)
+    model.model.rotary_emb.momenta[:2] *= 20
+    prompts = tokenizer([prose(1, 2), prose(2, 3)], padding=True, padding_side="left", return_tensors="pt")
+    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    cached = model.generate(**prompts, cache_implementation=cache, prefill_chunk_size=5, **options)
+    assert_close(
+        cached.logits, model.generate(**prompts, use_cache=False, **options).logits, atol=2e-4, rtol=0
+    )
+
+
+def test_a_corpus_sets_the_unit_lengths(tokenizer, documents):
+    model, _ = convert(
+        stock_model(tokenizer), corpus=documents, paragraph_source="random", tokenizer=tokenizer
+    )
+    rows = tokenizer(documents)
+    places = sum(len(row) for row in rows.input_ids)  # The end-of-text token stands in for the first.
+    expected = [places / sum(row[-1] for row in rows[name]) for name in ("paragraph_ids", "sentence_ids")]
+    assert model.config.conversion_unit_tokens == pytest.approx(expected)
+    assert (model.config.variant_name, model.config.mean_paragraph_tokens) == (
+        "rand_axial",
+        pytest.approx(expected[0]),
+    )
+
+
+def test_the_command_prints_the_loss_before_and_after(tokenizer, tmp_path, capsys):
+    stock = stock_model(tokenizer)
+    stock.save_pretrained(tmp_path / "stock")
+    tokenizer.save_pretrained(tmp_path / "stock")
+    (tmp_path / "text.txt").write_text(prose(1))
+    command = [
+        "convert",
+        str(tmp_path / "stock"),
+        "--data",
+        str(tmp_path / "text.txt"),
+        "--out",
+        str(tmp_path / "out"),
+    ]
+    assert main(command) == 0
+    input_ids = torch.tensor([[*tokenizer(prose(1)).input_ids, tokenizer.eos_token_id]])
+    models = (stock, AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
+    losses = [model(input_ids, labels=input_ids).loss.item() for model in models]
+    record = json.loads((tmp_path / "out" / "conversion.json").read_text())
+    assert [record["loss_before"], record["loss_after"]] == pytest.approx(losses)
+    assert (
+        f"{record['loss_before']:.4f} nats before, {record['loss_after']:.4f} after"
+        in capsys.readouterr().out
+    )
+    assert main(command) == 1
+
+
+def test_what_cannot_be_converted_is_refused(tokenizer):
+    dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    cases = [
+        (stock_model(tokenizer, "gpt_neox"), {}, "Llama, Mistral, Qwen2 and Qwen3"),
+        (stock_model(tokenizer, rope_parameters=dynamic), {}, "length of the input"),
+        (stock_model(tokenizer), {"mode": "mixed"}, "Unknown mode"),
+        (stock_model(tokenizer).model, {}, "causal language model"),
+        (convert(stock_model(tokenizer), tokenizer=tokenizer)[0], {}, "already"),
+    ]
+    for source, options, message in cases:
+        with pytest.raises(ValueError, match=message):
+            convert(source, tokenizer=tokenizer, **options)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_smollm2_keeps_its_logits_and_nearly_its_loss():
+    stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    exact, tokenizer = convert(stock, mode="exact")
+    input_ids = tokenizer(prose(1, 12), return_tensors="pt").input_ids
+    expected = stock(input_ids, labels=input_ids)
+    assert_close(exact(input_ids).logits, expected.logits, atol=1e-4, rtol=0)
+    assert abs(convert(stock)[0](input_ids, labels=input_ids).loss - expected.loss) < 0.01
+    assert exact.config.source_metadata["base_model"] == SMOL
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["axial", "exact"])
+def test_the_instruct_model_still_chats(mode):
+    model, tokenizer = convert(f"{SMOL}-Instruct", mode=mode, dtype=torch.float32)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    assert torch.equal(model.get_coordinates(inputs["input_ids"])[..., 0], inputs["paragraph_ids"])
+    assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=12, do_sample=False)[0])

@@ -1,0 +1,226 @@
+"""`train` and `hrope train`: matched variants, the held-out figure, resuming and refusals."""
+
+import json
+import math
+
+import pytest
+import torch
+from datasets import Dataset
+from safetensors.torch import load_file
+from support import TINY_RUN, VARIANTS, prose
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from _hrope_launcher import main
+from hrope_hf import TrainConfig, train
+from hrope_hf.data import load_held_out, make_windows
+from hrope_hf.training.trainer import HRopeTrainer
+
+FLAGS = [f"--{name}={value}" for name, value in TINY_RUN.items()]
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def record(folder):
+    return json.loads((folder / "training.json").read_text())
+
+
+@pytest.fixture
+def run(documents, tmp_path):
+    def run(name="run", **fields):
+        shape = {"context": 48, "max_steps": 6} if "from_checkpoint" in fields else TINY_RUN
+        return train(TrainConfig(**{"data": documents, "out": tmp_path / name, **shape, **fields}))
+
+    return run
+
+
+@pytest.fixture
+def corpus(documents, tmp_path):
+    path = tmp_path / "corpus.jsonl"
+    path.write_text("\n".join(json.dumps({"text": text}) for text in documents))
+    return str(path)
+
+
+def test_variants_are_matched_in_weights_schedule_and_data_order(run, monkeypatch):
+    seen, step = {}, HRopeTrainer.training_step
+
+    def spy(trainer, model, inputs, *args):
+        start = {name: value.clone() for name, value in model.named_parameters() if "momenta" not in name}
+        log = seen.setdefault((model.config.variant_name, trainer.args.seed), {"start": start, "steps": []})
+        log["steps"].append((inputs["input_ids"].tolist(), trainer.optimizer.param_groups[0]["lr"]))
+        return step(trainer, model, inputs, *args)
+
+    monkeypatch.setattr(HRopeTrainer, "training_step", spy)
+    # Large batches, so that the run goes into a second epoch.
+    folders = [run(variant, variant=variant, batch_size=32) for variant in VARIANTS]
+    run("other seed", seed=1, batch_size=32)
+    assert record(folders[0])["epochs"] > 1
+    first = seen["hrope_axial", 0]
+    for variant in VARIANTS[1:]:
+        assert seen[variant, 0]["steps"] == first["steps"]
+        assert_close(seen[variant, 0]["start"], first["start"], atol=0, rtol=0)
+    assert seen["hrope_axial", 1]["steps"] != first["steps"]
+    assert len({record(folder)["held_out_loss"] for folder in folders}) == len(VARIANTS)
+
+
+def test_the_model_learns_and_its_held_out_loss_weighs_tokens_equally(run, documents):
+    folder = run(max_steps=40, learning_rate=1e-2, variant="rand_axial")
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    rows = [torch.tensor([row]) for row in make_windows(load_held_out(documents), tokenizer, 48)["input_ids"]]
+    tokens = sum(row.shape[1] - 1 for row in rows)
+    expected = sum(model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in rows) / tokens
+    saved = record(folder)
+    assert (saved["held_out_loss"], saved["held_out_tokens"]) == (pytest.approx(expected, abs=1e-5), tokens)
+    assert saved["held_out_perplexity"] == pytest.approx(math.exp(expected), rel=1e-4)
+    assert expected < math.log(len(tokenizer)) - 1.5
+    assert model.config.mean_paragraph_tokens == saved["density"]["mean_paragraph_tokens"]
+    assert model.config.use_cache
+    assert {path.suffix for path in folder.iterdir()} == {".json", ".py", ".safetensors"}
+
+
+def test_accumulation_and_checkpointing_equal_one_large_batch(run):
+    # Plain SGD, because Adam would hide a wrong scale of the gradient.
+    fields = {"variant": "hrope_mixed", "batch_size": 32, "learning_rate": 0.5}
+    sgd = {"optim": "sgd", "max_grad_norm": 0}
+    expected = weights(run("whole", **fields, trainer=sgd))
+    assert expected["model.rotary_emb.momenta_bias"].any()
+    for name, options in {
+        "accumulated": {"gradient_accumulation_steps": 4},
+        "checkpointed": {"gradient_checkpointing": True},
+        "reentrant": {
+            "gradient_checkpointing": True,
+            "gradient_checkpointing_kwargs": {"use_reentrant": True},
+        },
+    }.items():
+        assert_close(weights(run(name, **fields, trainer={**sgd, **options})), expected, atol=2e-5, rtol=0)
+
+
+def interrupt_at(monkeypatch, step):
+    original = HRopeTrainer.training_step
+
+    def dying(trainer, *args):
+        if trainer.state.global_step == step:
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        return original(trainer, *args)
+
+    monkeypatch.setattr(HRopeTrainer, "training_step", dying)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"variant": "rand_axial", "ramp_to": 0.25, "ramp_steps": 5},
+        {"variant": "rand_axial", "batch_size": 64},  # Every checkpoint falls at the end of an epoch.
+        {"variant": "hrope_mixed"},
+    ],
+)
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, monkeypatch, fields):
+    expected = run("unbroken", save_steps=2, **fields)
+    interrupt_at(monkeypatch, 5)
+    with pytest.raises(KeyboardInterrupt):
+        run(save_steps=2, **fields)
+    # As if the kill had come while the newest checkpoint was being written.
+    (tmp_path / "run" / "checkpoint-4" / "trainer_state.json").write_text("{")
+    with pytest.raises(FileExistsError, match="--resume"):
+        run(save_steps=2, **fields)
+    with pytest.raises(ValueError, match="seed was 0 and is now 1"):
+        run(save_steps=2, resume=True, seed=1, **fields)
+    with pytest.raises(ValueError, match="corpus has changed"):
+        run(save_steps=2, resume=True, data=[prose(seed) for seed in range(1, 41)], **fields)
+
+    folder = run(save_steps=2, resume=True, **fields)
+    assert_close(weights(folder), weights(expected), atol=0, rtol=0)
+    assert record(folder) == record(expected)
+    checkpoint = folder / "checkpoint-2"
+    inputs = AutoTokenizer.from_pretrained(checkpoint)("A bird", return_tensors="pt")
+    assert AutoModelForCausalLM.from_pretrained(checkpoint).generate(**inputs, max_new_tokens=3).shape[0] == 1
+    finished = (folder / "model.safetensors").stat().st_mtime_ns
+    assert (run(save_steps=2, resume=True, **fields) / "model.safetensors").stat().st_mtime_ns == finished
+
+
+def test_a_full_disk_loses_no_earlier_checkpoint(run, tmp_path, monkeypatch):
+    expected = weights(run("unbroken", max_steps=25))
+    save = HRopeTrainer._save_optimizer_and_scheduler
+
+    def fill_up(trainer, folder):
+        if trainer.state.global_step == 20:
+            monkeypatch.undo()
+            raise OSError(28, "No space left on device")
+        save(trainer, folder)
+
+    monkeypatch.setattr(HRopeTrainer, "_save_optimizer_and_scheduler", fill_up)
+    with pytest.raises(OSError, match="No space"):
+        run(max_steps=25)
+    assert (tmp_path / "run" / "checkpoint-10" / "trainer_state.json").exists()
+    assert_close(weights(run(max_steps=25, resume=True)), expected, atol=0, rtol=0)
+
+
+def test_fine_tuning_ramps_geometrically_and_can_change_the_control(run):
+    base = run("base", paragraph_top_frequency=0.01)
+    start = weights(base)["model.rotary_emb.momenta"]
+    folder = run(from_checkpoint=base, variant="rand_axial", ramp_to=1.0, ramp_steps=4, save_steps=2)
+    for name, factor in (("checkpoint-2", 10), (".", 100)):
+        assert_close(
+            weights(folder / name)["model.rotary_emb.momenta"], start * torch.tensor([[factor], [1], [1]])
+        )
+    assert record(folder)["variant"] == "rand_axial"
+    with pytest.raises(ValueError, match="rotary_layout can't be changed"):
+        run("flat", from_checkpoint=base, variant="flat")
+
+
+def test_a_learned_matrix_has_its_own_rate(run):
+    folder = run(variant="hrope_mixed", max_steps=1, learning_rate=1e-5, momenta_learning_rate=0.02)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    moved = (model.get_momenta() - model.model.rotary_emb.momenta).abs().amax(dim=1)
+    # Adam's first step is the rate itself.
+    assert_close(moved, 0.02 * torch.tensor([1, 0.25, 0.01]), rtol=0.02, atol=0)
+
+
+def test_own_boundaries_reach_training_and_leave_the_model_unbound(run, documents):
+    starts = [[0, len(text) // 2] for text in documents]
+    folder = run(data=Dataset.from_dict({"text": documents, "paragraph_starts": starts}), context=256)
+    assert record(folder)["density"]["paragraphs"] == 2 * record(folder)["documents"]
+    with pytest.raises(ValueError, match="bind_tokenizer"):
+        AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[5, 6]]))
+
+
+def test_the_command_takes_a_config_file_and_trainer_flags(corpus, tmp_path):
+    (tmp_path / "run.yaml").write_text("learning_rate: 1e-3\nseed: 5\nmodel: {rope_theta: 500}\n")
+    flags = ["--config", str(tmp_path / "run.yaml"), "--seed", "7", "--bf16", "--adam_beta1", "0.8"]
+    assert main(["train", "--data", corpus, "--out", str(tmp_path / "run"), *FLAGS, *flags]) == 0
+    settings = record(tmp_path / "run")["settings"]
+    assert (settings["learning_rate"], settings["seed"], settings["data"]) == (1e-3, 7, "corpus.jsonl")
+    assert settings["trainer"] == {"bf16": True, "adam_beta1": 0.8}
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "run").config.rope_parameters["rope_theta"] == 500
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--variant", "axial"], "Unknown variant 'axial'. Choose one of: hrope_axial"),
+        (["--num_attention_heads", "8"], "2 rotary pairs"),
+        (["--max-steps", "0"], "at least 1"),
+        (["--per_device_train_batch_size", "3"], "global batch"),
+        (["--hub_token", "hf_secret"], "hf auth login"),
+        (["--model", "hiden_act=gelu"], "no field hiden_act"),
+        (["--variant", "flat", "--ramp-to", "1"], "no fixed ladder"),
+        (["--from", "somewhere"], "The checkpoint fixes"),
+        (["--config", "missing.yaml"], "missing.yaml"),
+    ],
+)
+def test_bad_settings_get_a_message_and_leave_no_files(corpus, tmp_path, capsys, flags, message):
+    assert main(["train", "--data", corpus, "--out", str(tmp_path / "run"), *FLAGS, *flags]) == 1
+    error = capsys.readouterr().err
+    assert message in error
+    assert "Traceback" not in error and "hf_secret" not in error
+    assert not list(tmp_path.glob("run/*"))
+
+
+def test_corpora_that_cannot_be_trained_on(run):
+    with pytest.raises(ValueError, match=r"(?i)empty|no documents|no text"):
+        run(data=[])
+    with pytest.raises(ValueError, match="no density to match"):
+        run(data=[prose(seed, 1) for seed in range(40)], variant="rand_axial")
