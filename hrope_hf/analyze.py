@@ -13,7 +13,7 @@ from typing import Any
 from accelerate import PartialState
 
 from .analysis import Results, Run, load_results
-from .analysis.loading import _model_hash, open_subject
+from .analysis.loading import model_hash, open_subject
 from .analysis.registry import ANALYSES
 from .analysis.settings import Settings
 from .analysis.storage import RESULTS_FILE
@@ -141,9 +141,11 @@ def _inspect(config: AnalyzeConfig, documents: Any, keywords: dict[str, Any]) ->
             if not contexts and processes()[0] == 0:
                 density = measure_density(iter_windows(subject.documents, subject.tokenizer, subject.context))
                 print(describe_corpus(subject.documents, subject.tokenizer.rules, density), flush=True)
+            if "depth" in config.analyses and subject.is_causal:
+                subject.require_paragraphs()
             contexts.append(subject.context)
             rules[name] = subject.tokenizer.rules
-            hashes[f"the checkpoint {name!r}"] = _model_hash(subject.model)
+            hashes[f"the checkpoint {name!r}"] = model_hash(subject.model)
         del subject  # or two models would be in memory at once
     if len(set(rules.values())) > 1:
         found = ", ".join(f"{name}: {value}" for name, value in rules.items())

@@ -186,7 +186,7 @@ class Subject:
             "by_head",
         )
         fingerprint = {
-            "the model": _model_hash(self.model),
+            "the model": model_hash(self.model),
             "the vocabulary": str(document_key(sorted(self.tokenizer.get_vocab().items()))),
             "the documents": str(document_key(self.keys)),
             "the number of processes": processes(self.settings.distributed)[1],
@@ -240,7 +240,7 @@ def _sample(count: int, limit: int | None, seed: Any) -> list[int]:
     return sorted(np.random.default_rng(seed).permutation(count)[:limit].tolist())
 
 
-def _model_hash(model: Any) -> str:
+def model_hash(model: Any) -> str:
     """Of the config and a thin sample of every tensor: any training changes it, and it is quick."""
     config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
     digest = hashlib.sha256(repr(sorted(config.items())).encode())

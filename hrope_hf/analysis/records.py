@@ -48,8 +48,18 @@ class Result:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.describe()})"
 
+    def _repr_html_(self) -> str:
+        return show_in_notebook(self)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self.to_dict() == other.to_dict()
+
+
+def show_in_notebook(result: Any) -> str:
+    """Only report/ draws. It imports this package, so it is imported here, when a notebook first asks."""
+    from ..report.display import notebook_html
+
+    return notebook_html(result)
 
 
 def describe_estimate(value: float | None, interval: Interval | None, reason: str | None = None) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
-from .records import Result, decode, encode
+from .records import Result, decode, encode, show_in_notebook
 
 SCHEMA_VERSION = 1
 RESULTS_FILE = "results.json"
@@ -69,6 +69,9 @@ class Results:
     def __repr__(self) -> str:
         models = list(dict.fromkeys(run.model for run in self.runs))
         return f"Results(corpora={list(self.corpora)}, models={models}, runs={len(self.runs)})"
+
+    def _repr_html_(self) -> str:
+        return show_in_notebook(self)
 
     def select(self, name: str, *, corpus: str | None = None, model: str | None = None) -> list[Result]:
         """One model's result called `name` on one corpus, for each seed: what `compare` takes."""

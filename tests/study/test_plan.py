@@ -1,0 +1,136 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from hrope_hf import StudyConfig, run_study
+from hrope_hf.flags import make_config
+from hrope_hf.study_jobs import worker_environments
+from hrope_hf.study_plan import make_jobs
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "study.yaml"
+
+
+def jobs(**settings):
+    return make_jobs(StudyConfig(out="out", **settings).resolved())
+
+
+def test_the_demo_is_two_matched_runs_that_need_no_download():
+    first, second = jobs(preset="demo")
+    assert [first.name, second.name] == ["code/hrope_axial/seed-0", "code/rand_axial/seed-0"]
+    assert (first.training.data, first.training.tokenizer) == ("python-stdlib", None)
+    assert (
+        dataclasses.replace(second.training, variant="hrope_axial", out=first.training.out) == first.training
+    )
+
+
+def test_every_seed_is_measured_on_the_same_sample():
+    planned = jobs(preset="small", analysis_seed=7)
+    assert {job.training.seed for job in planned} == {0, 1, 2}
+    assert all(job.analysis == {**planned[0].analysis, "seed": 7} for job in planned)
+
+
+def test_a_corpus_s_own_settings_win_over_the_study_s():
+    planned = jobs(
+        preset="demo",
+        data={"a": "a.txt", "b": "b.txt"},
+        variants=["flat"],
+        rules="prose",
+        training={"weight_decay": 0.5},
+        per_corpus={"b": {"rules": "lines", "context": 64}},
+    )
+    assert [(job.training.rules, job.training.weight_decay, job.analysis["context"]) for job in planned] == [
+        ("prose", 0.5, 512),
+        ("lines", 0.5, 64),
+    ]
+
+
+def test_the_paper_preset_streams_openwebtext_and_nothing_that_takes_its_name():
+    [job] = jobs(preset="paper", data={"owt": "Skylion007/openwebtext"}, variants=["flat"], seeds=[0])
+    assert job.training.streaming
+    [job] = jobs(preset="paper", data={"openwebtext": "local.jsonl"}, variants=["flat"], seeds=[0])
+    assert (job.training.streaming, job.training.max_documents) == (False, None)
+
+
+def test_a_sweep_repeats_only_the_variants_that_have_a_paragraph_channel():
+    planned = jobs(preset="demo", variants=["hrope_axial", "flat"], top_frequencies=[1, 0.25])
+    assert [(job.model, job.training.variant, job.training.paragraph_top_frequency) for job in planned] == [
+        ("hrope_axial-top1", "hrope_axial", 1),
+        ("hrope_axial-top0.25", "hrope_axial", 0.25),
+        ("flat", "flat", None),
+    ]
+
+
+def test_a_dry_run_gives_the_cost_and_touches_nothing(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("hrope_hf.data.corpus.open_source", lambda *_: pytest.fail("a corpus was opened"))
+    run_study(StudyConfig(preset="paper", out=tmp_path / "out", dry_run=True))
+    printed = capsys.readouterr().out
+    assert "Salesforce/wikitext:wikitext-2-raw-v1" in printed
+    assert "Skylion007/openwebtext" in printed
+    assert f"{3 * 5 * 3 * 5000 * 16 * 1024:,} tokens" in printed
+    assert "Estimate:" in printed
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"preset": "huge"}, "Unknown preset 'huge'"),
+        ({"variants": ["hrope"]}, "Unknown variant 'hrope'"),
+        ({"variants": "flat"}, "must be a list"),
+        ({"variants": ["flat"], "indexing": "nested"}, "indexing='running'"),
+        ({"seeds": [1, 1]}, "has 1 twice"),
+        ({"seeds": [-1]}, "whole numbers"),
+        ({"analyses": ["dept"]}, "Unknown analysis 'dept'"),
+        ({"options": {"merge": {"levle": "sentence"}}}, "any of: level"),
+        ({"analyses": ["depth"], "options": {"merge": {"level": "sentence"}}}, "won't run"),
+        ({"baseline": "mean"}, "same_paragraph"),
+        ({"data": "notes.txt"}, "must map each corpus's name"),
+        ({"data": {"../up": "a"}}, "becomes a folder's"),
+        ({"data": {"results.json": "a"}}, "becomes a folder's"),
+        ({"data": {"figures": "a"}}, "kept for another folder"),
+        ({"data": {"web": "a", "Web": "b"}}, "differ only in case"),
+        ({"training": {"seed": 1}}, "--seeds"),
+        ({"training": {"steps": 1}}, "TrainConfig lacks"),
+        ({"training": {"model": {"paragraph_source": "text"}}}, "arms alike"),
+        ({"training": {"max_steps": 1}, "max_steps": 2}, "Keep one"),
+        ({"per_corpus": {"web": {}}}, "the corpora are code"),
+        ({"top_frequencies": [0.0]}, "positive"),
+        ({"top_frequencies": [0.5], "variants": ["flat"]}, "paragraph channel"),
+        ({"workers": 0}, "1 or more"),
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_named_even_in_a_dry_run(settings, message):
+    with pytest.raises(ValueError, match=message):
+        run_study(StudyConfig(out="out", dry_run=True, **settings))
+
+
+def test_the_example_file_lists_every_setting_and_is_valid():
+    assert set(yaml.safe_load(EXAMPLE.read_text())) == {item.name for item in dataclasses.fields(StudyConfig)}
+    assert make_jobs(make_config(StudyConfig, {"config_file": EXAMPLE}).resolved())
+
+
+@pytest.mark.parametrize(
+    ("visible", "workers", "expected"),
+    [(None, None, ["0", "1"]), ("5, 7", None, ["5", "7"]), ("5,7", 3, ["5", "7", "5"])],
+)
+def test_workers_share_out_the_visible_gpus(monkeypatch, visible, workers, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [environment["CUDA_VISIBLE_DEVICES"] for environment in worker_environments(workers)] == expected
+
+
+def test_workers_refuse_a_corpus_in_memory(tmp_path):
+    with pytest.raises(ValueError, match="in memory"):
+        run_study(StudyConfig(out=tmp_path, data={"notes": {"train": iter(())}}, workers=2))
+
+
+def test_a_launcher_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="without a launcher"):
+        run_study(StudyConfig(out=tmp_path))
