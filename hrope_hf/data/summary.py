@@ -110,11 +110,14 @@ def warn_if_lines(documents: Iterable[Mapping[str, Any]]) -> None:
 def describe_corpus(documents: Dataset | Sequence[Mapping[str, Any]], rules: str, density: Density) -> str:
     """One line with the rules, the counts, and whatever the reading skipped or assumed."""
     own = [name for name in STRUCTURE_COLUMNS if name in documents[0]]
-    line = (
-        f"Rules: {rules}{', with the given ' + ' and '.join(own) if own else ''}. "
-        f"{len(documents):,} documents, {density.paragraphs:,} paragraphs, {density.sentences:,} sentences, "
-        f"{density.tokens:,} tokens"
-    )
+    given = f", with the given {' and '.join(own)}" if own else ""
+    counts = {
+        "document": len(documents),
+        "paragraph": density.paragraphs,
+        "sentence": density.sentences,
+        "token": density.tokens,
+    }
+    sizes = ", ".join(f"{count:,} {unit}{'' if count == 1 else 's'}" for unit, count in counts.items())
     description = documents.info.description if isinstance(documents, Dataset) else ""
     notes = description.removeprefix(NOTES_PREFIX) if description.startswith(NOTES_PREFIX) else "none skipped"
-    return f"{line}; {notes}."
+    return f"Rules: {rules}{given}. {sizes}; {notes}."
