@@ -42,6 +42,9 @@ def run_command(command: str, arguments: Sequence[str]) -> int:
     if rest:
         flags.trainer = {**getattr(flags, "trainer", {}), **_trainer_flags(parser, rest)}
 
+    if command in ("train", "study"):
+        import_module(".training.memory", __package__).keep_freed_memory()
+
     def show_warning(message: Any, *details: Any, **more: Any) -> None:
         print(f"hrope {command}: warning: {message}", file=sys.stderr)
 

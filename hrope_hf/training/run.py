@@ -87,7 +87,7 @@ def train(config: TrainConfig) -> Path:
         out.mkdir(parents=True, exist_ok=True)
         write_json(out / PLAN_FILE, plan)
     checkpoint = last_checkpoint(out)
-    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    outcome = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     history = list(trainer.state.log_history)
     metrics = trainer.evaluate(held_out_windows.select_columns(COLUMNS))
     if not math.isfinite(metrics["eval_loss"]):
@@ -107,6 +107,7 @@ def train(config: TrainConfig) -> Path:
         "windows": len(windows),
         "density": {name: _finite(value) for name, value in vars(density).items()},
         "epochs": epochs,
+        "train_seconds": None if checkpoint else outcome.metrics["train_runtime"],
         "fastest_paragraph_turn": fastest_turn,
         "train_history": _curve(history, "loss"),
         "held_out_history": _curve(history, "eval_loss"),

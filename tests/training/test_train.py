@@ -133,7 +133,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, m
 
     folder = run(save_steps=2, resume=True, **fields)
     assert_close(weights(folder), weights(expected), atol=0, rtol=0)
-    assert record(folder) == record(expected)
+    assert record(folder) == {**record(expected), "train_seconds": None}
     checkpoint = folder / "checkpoint-2"
     inputs = AutoTokenizer.from_pretrained(checkpoint)("A bird", return_tensors="pt")
     assert AutoModelForCausalLM.from_pretrained(checkpoint).generate(**inputs, max_new_tokens=3).shape[0] == 1
