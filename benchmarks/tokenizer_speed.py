@@ -2,7 +2,7 @@
 
     python benchmarks/tokenizer_speed.py DATA/web
 
-The two sides take turns, and each keeps its best time. `--clock cpu` suits a busy machine and one thread.
+The two sides take turns at each call, and keep their best times. `--clock cpu` suits a busy machine.
 """
 
 import argparse
@@ -33,16 +33,29 @@ def best_times(jobs: list[Callable[[], Any]], args: argparse.Namespace) -> list[
     return best
 
 
-def workloads(texts: list[str]) -> dict[str, Callable[[Any], Any]]:
+def workloads(texts: list[str]) -> dict[str, tuple[list[Any], dict[str, Any]]]:
+    """Return the inputs of each workload, one for each call, and the options of the call."""
     paragraphs = [paragraph for text in texts for paragraph in text.split("\n\n")]
-    batches = [paragraphs[start : start + 32] for start in range(0, len(paragraphs), 32)]
+
+    def batches(items: list[str], size: int) -> list[list[str]]:
+        return [items[start : start + size] for start in range(0, len(items), size)]
+
     return {
-        "Documents, one batch": lambda tokenizer: tokenizer(texts, verbose=False),
-        "Paragraphs, a call each": lambda tokenizer: [tokenizer(text, verbose=False) for text in paragraphs],
-        "Paragraphs, padded tensors of 32": lambda tokenizer: [
-            tokenizer(batch, padding=True, return_tensors="pt", verbose=False) for batch in batches
-        ],
+        "16 documents a call": (batches(texts, 16), {}),
+        "32 paragraphs, padded tensors": (batches(paragraphs, 32), {"padding": True, "return_tensors": "pt"}),
+        "1 paragraph a call": (paragraphs, {}),
     }
+
+
+def ratio(
+    source: Any, wrapped: Any, inputs: list[Any], options: dict[str, Any], args: argparse.Namespace
+) -> float:
+    times = [
+        best_times([partial(side, one, verbose=False, **options) for side in (source, wrapped)], args)
+        for one in inputs
+    ]
+    stock, ours = map(sum, zip(*times, strict=True))
+    return ours / stock
 
 
 def wrap_cold(source: Any) -> HRopeTokenizer:
@@ -63,10 +76,8 @@ def compare(args: argparse.Namespace) -> None:
     for name in args.tokenizers:
         source = AutoTokenizer.from_pretrained(name)
         source.pad_token = source.pad_token or source.eos_token
-        wrapped, cells = HRopeTokenizer.wrap(source), []
-        for job in jobs.values():
-            stock, ours = best_times([partial(job, source), partial(job, wrapped)], args)
-            cells.append(f"{ours / stock:.2f}×")
+        wrapped = HRopeTokenizer.wrap(source)
+        cells = [f"{ratio(source, wrapped, *job, args):.2f}×" for job in jobs.values()]
         try:
             shape = "{} × {}".format(*wrapped.get_segmenter().steps.shape)
         except ValueError:
@@ -90,9 +101,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", help="any source that load_corpus takes")
     parser.add_argument("--tokenizers", nargs="+", default=TOKENIZERS)
-    parser.add_argument("--max-documents", type=int, default=100)
+    parser.add_argument("--max-documents", type=int, default=64)
     parser.add_argument("--tokens", type=int, default=3_000_000, help="the size of the repetitive texts")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--clock", choices=CLOCKS, default="wall")
     args = parser.parse_args()

@@ -60,7 +60,7 @@ def stand_in(character: str) -> str:
         return EMOJI
     if point < 0xC0 or 0x2000 <= point < 0x3040:
         return SYMBOL
-    if point >= 0x3040:
+    if point >= 0x3040 or 0x1100 <= point < 0x1200:  # the second is decomposed Hangul
         return IDEOGRAPH
     # Case is kept for Latin, Greek and Cyrillic. Each further script would add states to every table.
     cased = point < 0x250 or 0x370 <= point < 0x480 or 0x1E00 <= point < 0x1F00
