@@ -91,7 +91,8 @@ def is_causal(model: Any) -> bool:
     with evaluating(model):
         states = model.base_model(input_ids=tokens, attention_mask=torch.ones_like(tokens))[0].float()
     change = (states[0] - states[1]).norm(dim=-1)
-    return not bool(change[:2].max() > torch.finfo(model.dtype).eps ** 0.75 * states[0, :2].norm())
+    # Well above rounding, and well below what even an untrained encoder shows.
+    return not bool(change[:2].max() > torch.finfo(model.dtype).eps ** 0.6 * states[0, :2].norm())
 
 
 def _load_weights(name: str, dtype: torch.dtype, hub: dict[str, Any]) -> Any:

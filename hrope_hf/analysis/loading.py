@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -78,7 +79,12 @@ class Subject:
                 'corpus with paragraph_starts or sentence_starts, or name the rules, such as rules="prose".'
             )
         rules = stated or own or choose_rules(self.documents)
-        return self._tokenizer if rules == own else HRopeTokenizer.wrap(self._tokenizer, rules=rules)
+        if rules == own:
+            return self._tokenizer
+        with warnings.catch_warnings():
+            # That warning is about binding a model to a tokenizer such as BERT's, which no analysis does.
+            warnings.filterwarnings("ignore", ".*discards")
+            return HRopeTokenizer.wrap(self._tokenizer, rules=rules)
 
     @cached_property
     def is_causal(self) -> bool:

@@ -205,7 +205,7 @@ def _attend(
     wide = torch.promote_types(query.dtype, torch.float32)
     query = query.to(wide) * (dim**-0.5 if scaling is None else scaling)
     # Each key head serves a group of query heads, which are stacked as rows, so keys are never repeated.
-    key = key.to(wide).flatten(0, 1).mT
+    key = key.to(wide).flatten(0, 1).contiguous().mT
     value = value.to(wide).flatten(0, 1).contiguous()
     current.open_layer(query, keys)
 

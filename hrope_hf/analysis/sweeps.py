@@ -1,7 +1,6 @@
 """One pass over the documents: with progress, shared among processes, and resumable."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import PartialState
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, get_int_from_env
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 from tqdm.auto import tqdm
@@ -23,6 +22,8 @@ from .storage import write_atomically
 
 # The work between two saves lasts at least this many times as long as a save.
 WORK_PER_SAVE = 30
+# accelerate starts processes with torchrun, or on CPUs with MPI.
+_SIZE_VARIABLES = ["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"]
 
 
 @dataclass
@@ -50,7 +51,7 @@ def prefixed(prefix: str, arrays: Arrays) -> Arrays:
 
 def processes(distributed: bool = True) -> tuple[int, int]:
     """This process's index and the number of processes, which is 1 outside `accelerate launch`."""
-    if not distributed or int(os.environ.get("WORLD_SIZE", "1")) < 2:
+    if not distributed or get_int_from_env(_SIZE_VARIABLES, 1) < 2:
         return 0, 1
     state = PartialState(cpu=not torch.accelerator.is_available())
     return state.process_index, state.num_processes
