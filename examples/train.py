@@ -9,7 +9,7 @@ from hrope_hf import TrainConfig, train
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", default="python-stdlib")
 parser.add_argument("--out", default="runs/train")
-parser.add_argument("--max-steps", type=int, default=400)
+parser.add_argument("--max-steps", type=int, default=500)
 args = parser.parse_args()
 
 folder = train(TrainConfig(data=args.data, out=args.out, preset="demo", max_steps=args.max_steps))

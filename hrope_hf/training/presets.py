@@ -15,7 +15,7 @@ _SMALL: dict[str, Any] = {
 }
 
 SIZES: dict[str, dict[str, Any]] = {
-    "demo": {**_SMALL, "max_steps": 400, "warmup_steps": 20, "max_eval_windows": 128},
+    "demo": {**_SMALL, "batch_size": 2, "max_steps": 500, "warmup_steps": 20, "max_eval_windows": 128},
     "small": _SMALL,
     # The paper gives the shape, the batch and the steps. The tokenizer and the schedule are our choice.
     "paper": {
