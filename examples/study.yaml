@@ -40,16 +40,18 @@ per_corpus:                     # fields of TrainConfig for one corpus; these wi
   code: {rules: code}
 
 # Analysis, on held-out documents
-analyses: [depth, merge, split, pooled]
+analyses: [depth, merge, split, pooled, shuffle, substitute, corpus_statistics]
 options:                        # one analysis's own options
   merge: {level: paragraph}
 max_documents: 150
-max_windows_per_document: 4
+max_windows_per_document: 3
+window_limits: {depth: 16}      # that limit, for one analysis
 analysis_seed: 0                # picks the documents and the bootstrap draws
 baseline: same_paragraph        # or all_pairs, or linear; the report shows all three depths
 min_displacement: 1
 max_displacement: 6
 draws: 2000
 by_head: false                  # also map depth and effects by layer and head
+example: null                   # a text of two paragraphs, to draw before and after a fake merge
 device: null
 dtype: null

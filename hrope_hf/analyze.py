@@ -28,13 +28,27 @@ from .data import (
     measure_density,
 )
 from .files import public_name, read_json
-from .measuring import MeasuringConfig, check_list, measure, measure_steps, option, saved_steps
+from .measuring import (
+    PER_ANALYSIS,
+    MeasuringConfig,
+    check_list,
+    measure,
+    measure_steps,
+    move_corpus_results,
+    option,
+    saved_steps,
+    without_corpus_analyses,
+)
 from .outputs import check_folder, finish, working_in
 
-DEFAULT_ANALYSES = ("depth", "merge", "split", "pooled")
+DEFAULT_ANALYSES = ("depth", "merge", "split", "text_merge", "text_split", "shuffle", "substitute", "pooled")
+# Of those, a model gets what it can use: text-level edits stand in for the coordinate's where one lacks it.
+_NEED_COORDINATES = ("merge", "split", "substitute")
+_TEXT_EDITS = ("text_merge", "text_split")
 # Holds each finished checkpoint's results until the report is written.
 WORK_FOLDER = "unfinished"
 _TRAINING_RECORD = "training.json"
+_LESS_WORK = "All paragraph experiments will run. For less work, use --analyses or --max-documents."
 _SAYS_LITTLE = re.compile(r"(seed|checkpoint)-\d+")
 
 
@@ -79,6 +93,7 @@ def run_analysis(config: AnalyzeConfig) -> Path:
     With `resume=True`, interrupted work continues from the last documents that it saved. Under
     `accelerate launch` the processes share the documents.
     """
+    by_default = config.analyses is None
     config = dataclasses.replace(
         config,
         analyses=list(config.analyses or DEFAULT_ANALYSES),
@@ -92,11 +107,17 @@ def run_analysis(config: AnalyzeConfig) -> Path:
     out = check_folder(config.out, plan, {}, resume=config.resume)
 
     documents, split = _read_documents(config)
-    own = ("context", "rules", "tokenizer", "revision", "trust_remote_code", "seed")
-    keywords = {**config.analysis_keywords(), **{name: getattr(config, name) for name in own}}
-    keywords["context"], hashes = _inspect(config, documents, keywords)
+    loading = ("context", "rules", "tokenizer", "revision", "trust_remote_code", "seed")
+    keywords = {**config.analysis_keywords(), **{name: getattr(config, name) for name in loading}}
+    keywords["context"], is_hrope, hashes = _inspect(config, documents, keywords)
+    analyses = [
+        _fitting(keywords["analyses"], own, all(is_hrope)) if by_default else keywords["analyses"]
+        for own in is_hrope
+    ]
     hashes["the corpus"] = corpus_hash(documents)
     check_folder(out, plan, hashes, resume=config.resume)
+    if is_main and by_default:
+        print(_LESS_WORK, flush=True)
     _wait_for_everyone()
 
     with working_in(out, plan, hashes) if is_main else nullcontext():
@@ -104,7 +125,7 @@ def run_analysis(config: AnalyzeConfig) -> Path:
         if (out / RESULTS_FILE).exists():
             results = load_results(out)
         else:
-            results = _measure_all(config, documents, keywords, out / WORK_FOLDER)
+            results = _measure_all(config, documents, keywords, analyses, out / WORK_FOLDER)
             results.settings = {**settings, "context": keywords["context"]}
             for record in results.corpora.values():
                 record.source, record.split = settings["data"], split
@@ -126,25 +147,33 @@ def _read_documents(config: AnalyzeConfig) -> tuple[Any, str]:
     return load_corpus(config.data, None if split == "all" else split, **reading), split
 
 
-def _inspect(config: AnalyzeConfig, documents: Any, keywords: dict[str, Any]) -> tuple[int, dict[str, str]]:
-    """Open every checkpoint before measuring any. Gives the context that all can take, and their hashes."""
+def _inspect(
+    config: AnalyzeConfig, documents: Any, keywords: dict[str, Any]
+) -> tuple[int, list[bool], dict[str, str]]:
+    """Open every checkpoint before measuring any.
+
+    Gives the context that all can take, whether each is hRoPE, and their hashes.
+    """
     assert config.names is not None and config.analyses is not None
-    common = {name: value for name, value in keywords.items() if name not in ("analyses", "options")}
+    common = {name: value for name, value in keywords.items() if name not in PER_ANALYSIS}
     needs = "encoder" if any(ANALYSES[name].needs == "encoder" for name in config.analyses) else "backbone"
-    contexts, rules, hashes = [], {}, {}
+    contexts: list[int] = []
+    is_hrope, rules, hashes = [], {}, {}
     for name, checkpoint in zip(config.names, config.checkpoints, strict=True):
         if config.each_step and not (_is_folder(checkpoint) and saved_steps(Path(checkpoint))):
             raise ValueError(
                 f"{name} holds no checkpoint-N folders. Train with --save-steps, or drop --each-step."
             )
         with open_subject(checkpoint, documents, needs=needs, **common) as subject:
-            if not contexts and processes()[0] == 0:
+            if not contexts and subject.is_causal and processes()[0] == 0:
                 density = measure_density(iter_windows(subject.documents, subject.tokenizer, subject.context))
                 print(describe_corpus(subject.documents, subject.tokenizer.rules, density), flush=True)
             if "depth" in config.analyses and subject.is_causal:
                 subject.require_paragraphs()
             contexts.append(subject.context)
-            rules[name] = subject.tokenizer.rules
+            is_hrope.append(subject.is_hrope)
+            if subject.is_causal:
+                rules[name] = subject.tokenizer.rules
             hashes[f"the checkpoint {name!r}"] = model_hash(subject.model)
         del subject  # or two models would be in memory at once
     if len(set(rules.values())) > 1:
@@ -153,24 +182,34 @@ def _inspect(config: AnalyzeConfig, documents: Any, keywords: dict[str, Any]) ->
             f"The checkpoints would divide the text by different rules ({found}), so their depths couldn't "
             "be compared. Choose one set with --rules."
         )
-    return min(contexts), hashes
+    return min(contexts), is_hrope, hashes
 
 
-def _measure_all(config: AnalyzeConfig, documents: Any, keywords: dict[str, Any], work: Path) -> Results:
+def _fitting(analyses: list[str], is_hrope: bool, all_are_hrope: bool) -> list[str]:
+    left_out = _TEXT_EDITS if all_are_hrope else () if is_hrope else _NEED_COORDINATES
+    return [name for name in analyses if name not in left_out]
+
+
+def _measure_all(
+    config: AnalyzeConfig, documents: Any, keywords: dict[str, Any], analyses: list[list[str]], work: Path
+) -> Results:
     assert config.names is not None
     corpus = public_name(config.data) if isinstance(config.data, str | os.PathLike) else "corpus"
     results = Results(seeds=[config.seed])
     for index, (name, checkpoint) in enumerate(zip(config.names, config.checkpoints, strict=True)):
         if processes()[0] == 0:
-            print(f"[{index + 1}/{len(config.names)}] {name}", flush=True)
+            print(f"[{index + 1}/{len(config.names)}] {name}: {', '.join(analyses[index])}", flush=True)
         run = Run(corpus=corpus, model=name, training=_training_record(checkpoint))
-        measured = measure(checkpoint, documents, work / str(index), run, keywords)
+        own = {**keywords, "analyses": analyses[index]}
+        own = without_corpus_analyses(own) if index else own
+        measured = measure(checkpoint, documents, work / str(index), run, own)
         results.runs += measured.runs
         if config.each_step:
             results.runs += measure_steps(Path(checkpoint), documents, work / str(index), run, keywords)
         results.corpora = results.corpora or {corpus: next(iter(measured.corpora.values()))}
     # A corpus that was renamed before a resume is still one corpus.
     results.runs = [dataclasses.replace(run, corpus=corpus) for run in results.runs]
+    move_corpus_results(results)
     return results
 
 

@@ -10,12 +10,13 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from .analysis import ANALYSES, Results, Run, load_results, run_analyses
+from .analysis import ANALYSES, Result, Results, Run, load_results, run_analyses
 from .analysis.settings import Settings
 from .analysis.storage import RESULTS_FILE
 from .analysis.sweeps import processes
 from .files import public_name
 
+PER_ANALYSIS = ("analyses", "options", "window_limits")
 _SAME_NAME = (
     "max_documents",
     "max_windows_per_document",
@@ -30,6 +31,8 @@ _SAME_NAME = (
 )
 # These change how the work is done, and not what comes of it.
 _NOT_RECORDED = ("out", "resume", "dry_run", "workers", "progress", "trust_remote_code")
+# These read no model, so one run on each corpus is enough.
+_OF_THE_CORPUS = ("corpus_statistics",)
 
 
 def option(help: str, default: Any = None) -> Any:
@@ -50,11 +53,15 @@ class MeasuringConfig:
     )
     max_documents: int | None = option("measure a seeded sample of at most this many documents")
     max_windows_per_document: int | None = option("measure at most this many windows of each document")
+    window_limits: dict[str, int] = field(
+        default_factory=dict, metadata={"help": "that limit for one analysis, such as depth=16"}
+    )
     baseline: str = option("same_paragraph (the default), all_pairs or linear", Settings.baseline)
     min_displacement: int = option("the first k of the curve (1)", Settings.min_displacement)
     max_displacement: int = option("the last k of the curve (6)", Settings.max_displacement)
     draws: int = option("bootstrap draws behind each interval (2000)", Settings.draws)
     by_head: bool = option("also give depth and effects by layer and head", False)
+    example: str | None = option("also draw this text's attention before and after a fake merge")
     text_column: str | None = option("the column that holds the text")
     rules: str | None = option("prose, lines or code; by default the model's own, or chosen from the corpus")
     device: str | None = option("where the analyses run; by default a GPU if there is one")
@@ -64,7 +71,7 @@ class MeasuringConfig:
     def __post_init__(self) -> None:
         if self.analyses is not None:
             check_list("analyses", self.analyses)
-        for name in (*(self.analyses or ()), *self.options):
+        for name in (*(self.analyses or ()), *self.options, *self.window_limits):
             if name not in ANALYSES:
                 raise ValueError(f"Unknown analysis {name!r}. Choose from: {', '.join(ANALYSES)}.")
         for name, given in self.options.items():
@@ -74,13 +81,20 @@ class MeasuringConfig:
                     f"The options of {name} are {given!r}. Give a mapping with any of: "
                     f"{', '.join(known) or 'nothing'}."
                 )
+        for limit in self.window_limits.values():
+            Settings(max_windows_per_document=limit)
         Settings(**{name: getattr(self, name) for name in _SAME_NAME})
 
     def analysis_keywords(self) -> dict[str, Any]:
-        """The keywords of `run_analyses` that these fields set. Call it on a resolved config."""
-        if unused := [name for name in self.options if name not in (self.analyses or ())]:
+        """The keywords for `measure` that these fields set. Call it on a resolved config."""
+        keywords = {name: getattr(self, name) for name in (*PER_ANALYSIS, *_SAME_NAME)}
+        if self.example is not None:
+            keywords["analyses"] = list(dict.fromkeys([*keywords["analyses"], "example"]))
+            own = {**self.options.get("example", {}), "text": self.example}
+            keywords["options"] = {**self.options, "example": own}
+        if unused := [name for name in self.options if name not in keywords["analyses"]]:
             raise ValueError(f"There are options for {unused[0]}, which won't run. Add it to --analyses.")
-        return {name: getattr(self, name) for name in ("analyses", "options", *_SAME_NAME)}
+        return keywords
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that decide the results, as JSON data with no local paths."""
@@ -100,8 +114,17 @@ def measure(checkpoint: Any, documents: Any, folder: Path, run: Run, keywords: M
     """Results that hold `run` with its analyses, kept in `folder` so that they are never made twice."""
     if (folder / RESULTS_FILE).exists():
         return load_results(folder)
-    output = run_analyses(checkpoint, documents, resume_dir=folder / "partial", **keywords)
-    run = dataclasses.replace(run, variant=output.variant, results=output.results)
+    common = {name: value for name, value in keywords.items() if name not in PER_ANALYSIS}
+    by_limit: dict[int | None, list[str]] = {}
+    for name in keywords["analyses"]:
+        limit = keywords["window_limits"].get(name, keywords["max_windows_per_document"])
+        by_limit.setdefault(limit, []).append(name)
+    found: dict[str, Result] = {}
+    for limit, names in by_limit.items():
+        common.update(max_windows_per_document=limit, resume_dir=folder / "partial" / names[0])
+        output = run_analyses(checkpoint, documents, names, options=keywords["options"], **common)
+        found |= output.results
+    run = dataclasses.replace(run, variant=output.variant, results=found)
     results = Results(settings={"context": output.context}, corpora={run.corpus: output.corpus}, runs=[run])
     if processes()[0] == 0:
         results.save(folder)
@@ -109,13 +132,25 @@ def measure(checkpoint: Any, documents: Any, folder: Path, run: Run, keywords: M
     return results
 
 
+def without_corpus_analyses(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords for each run on a corpus but the first."""
+    analyses = [name for name in keywords["analyses"] if name not in _OF_THE_CORPUS]
+    return {**keywords, "analyses": analyses or keywords["analyses"]}
+
+
+def move_corpus_results(results: Results) -> None:
+    """File what was measured on a corpus alone under the corpus, and not under the run that measured it."""
+    for run in results.runs:
+        for name in run.results.keys() & _OF_THE_CORPUS:
+            results.corpora[run.corpus].results[name] = run.results.pop(name)
+
+
 def measure_steps(
     checkpoint: Path, documents: Any, folder: Path, run: Run, keywords: Mapping[str, Any]
 ) -> list[Run]:
     """The depth at each checkpoint that Trainer kept in `checkpoint`, but for the one that ends the run."""
     last = (run.training or {}).get("settings", {}).get("max_steps")
-    options = {name: given for name, given in keywords["options"].items() if name == "depth"}
-    keywords = {**keywords, "analyses": ["depth"], "options": options, "by_head": False}
+    keywords = {**keywords, "analyses": ["depth"], "by_head": False}
     runs = []
     for step, path in saved_steps(checkpoint).items():
         if step != last:
@@ -142,6 +177,8 @@ def _public(value: Any) -> Any:
         return [_public(item) for item in value]
     if value is None or isinstance(value, int | float):
         return value
-    if isinstance(value, str) and ("/" not in value and os.sep not in value):
-        return value
+    if isinstance(value, str):
+        # Unlike Path.exists, os.path.exists takes a text that is too long to be a file's name.
+        is_local = os.path.exists(value) or value.startswith("~/")  # noqa: PTH110
+        return public_name(value) if is_local and Path(value).name != value else value
     return str(value) if type(value).__module__ == "torch" else public_name(value)

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .analysis import Results
+from .measuring import move_corpus_results
 from .outputs import check_folder, finish, working_in
 from .study_config import StudyConfig
 from .study_jobs import can_send, collect, is_finished, run_in_workers, run_job, worker_environments
@@ -32,10 +34,12 @@ def run_study(config: StudyConfig) -> Path:
     out = check_folder(config.out, plan, {}, resume=config.resume)
     print(describe_plan(config, jobs), flush=True)
 
-    held_out, hashes = {}, {}
+    held_out: dict[str, Any] = {}
+    hashes: dict[str, str] = {}
     for corpus in config.data:
-        held_out[corpus], hashes[corpus] = check_corpus([job for job in jobs if job.corpus == corpus])
-    with working_in(out, plan, {f"the corpus {name!r}": digest for name, digest in hashes.items()}):
+        held_out[corpus], found = check_corpus([job for job in jobs if job.corpus == corpus])
+        hashes |= found
+    with working_in(out, plan, hashes):
         pending = [job for job in jobs if not is_finished(job)]
         if len(pending) < len(jobs):
             print(f"Resuming: {len(jobs) - len(pending)} of {len(jobs)} runs are finished.", flush=True)
@@ -71,7 +75,7 @@ def _gather(config: StudyConfig, jobs: Sequence[Job], hashes: Mapping[str, str])
     for job in jobs:
         measured = collect(job)
         record = measured.runs[0].training or {}
-        if data_hash(record["data_hash"], record["held_out_hash"]) != hashes[job.corpus]:
+        if data_hash(record["data_hash"], record["held_out_hash"]) != hashes[f"the corpus {job.corpus!r}"]:
             raise ValueError(
                 f"The corpus {job.corpus!r} changed while the study ran, so {job.name} was trained on other "
                 f"text. Restore the corpus, delete {job.training.out}, and pass --resume."
@@ -79,4 +83,5 @@ def _gather(config: StudyConfig, jobs: Sequence[Job], hashes: Mapping[str, str])
         results.runs += measured.runs
         corpus = results.corpora.setdefault(job.corpus, measured.corpora[job.corpus])
         corpus.source, corpus.split = settings["data"][job.corpus], "held-out"
+    move_corpus_results(results)
     return results

@@ -15,8 +15,10 @@ from .training import TrainConfig
 
 _CODE = {"code": "python-stdlib"}
 _CORE_ANALYSES = ["depth", "merge", "split", "pooled"]
+_ALL_EXPERIMENTS = [*_CORE_ANALYSES, "shuffle", "substitute", "corpus_statistics"]
 
-# Each also takes the size and schedule of the same name in training/presets.py.
+# Each also takes the size and schedule of the same name in training/presets.py. Depth gets the most
+# windows: it takes one pass for each, and unlike the edits it has no paired comparison to cancel its noise.
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "data": _CODE,
@@ -24,15 +26,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "seeds": [0],
         "analyses": _CORE_ANALYSES,
         "max_documents": 100,
-        "max_windows_per_document": 2,
+        "max_windows_per_document": 1,
+        "window_limits": {"depth": 12},
     },
     "small": {
         "data": _CODE,
         "variants": ["hrope_axial", "rand_axial", "flat"],
         "seeds": [0, 1, 2],
-        "analyses": _CORE_ANALYSES,
+        "analyses": _ALL_EXPERIMENTS,
         "max_documents": 150,
-        "max_windows_per_document": 4,
+        "max_windows_per_document": 3,
+        "window_limits": {"depth": 16},
     },
     "paper": {
         "data": {
@@ -42,11 +46,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         },
         "variants": ["hrope_axial", "rand_axial", "period_axial", "sent_axial", "flat"],
         "seeds": [0, 1, 2],
-        "analyses": _CORE_ANALYSES,
+        "analyses": _ALL_EXPERIMENTS,
         "max_documents": 500,
-        "max_windows_per_document": 8,
+        "max_windows_per_document": 4,
+        "window_limits": {"depth": 16},
         # A run takes 80,000 windows, and a document gives at least one: the other 8 million stay on the Hub.
-        "per_corpus": {"openwebtext": {"streaming": True, "max_documents": 80_000}},
+        "per_corpus": {"openwebtext": {"streaming": True, "max_documents": 80_000, "max_eval_windows": 2000}},
     },
 }
 
@@ -176,6 +181,8 @@ class StudyConfig(MeasuringConfig):
         """A copy with the preset's values filled in."""
         preset = PRESETS[self.preset]
         values = {name: value for name, value in preset.items() if getattr(self, name) is None}
+        if self.max_windows_per_document is None:
+            values["window_limits"] = {**preset["window_limits"], **self.window_limits}
         data = self.data or preset["data"]
         if unknown := [name for name in self.per_corpus if name not in data]:
             raise ValueError(

@@ -1,6 +1,8 @@
 """A study's runs, the checks made before the first of them, and their cost."""
 
+import hashlib
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,11 @@ from typing import Any
 import torch
 
 from .analysis.intervals import MIN_DOCUMENTS
-from .analysis.loading import select_documents
+from .analysis.loading import model_hash, select_documents
 from .analysis.settings import Settings
 from .data import corpus_hash, load_corpus, load_held_out, make_windows, measure_density
 from .files import public_name
+from .measuring import without_corpus_analyses
 from .model.configuration_hrope import HRopeConfig
 from .study_config import TRAINING_FLAGS, StudyConfig
 from .training import TrainConfig
@@ -30,7 +33,7 @@ class Job:
     corpus: str
     model: str  # the variant, with its top frequency in a sweep
     training: TrainConfig
-    analysis: dict[str, Any]  # the keywords of run_analyses
+    analysis: dict[str, Any]  # the keywords for measuring.measure
 
     @property
     def name(self) -> str:
@@ -60,7 +63,7 @@ def make_jobs(config: StudyConfig) -> list[Job]:
     """The runs of a resolved config. A corpus finishes before the next starts, and a seed likewise."""
     assert config.data and config.seeds
     flags = {name: getattr(config, name) for name in TRAINING_FLAGS if getattr(config, name) is not None}
-    jobs = []
+    jobs: list[Job] = []
     for corpus, source in config.data.items():
         fields = {**flags, **config.training, **config.per_corpus.get(corpus, {})}
         if "from_checkpoint" not in fields:
@@ -77,6 +80,8 @@ def make_jobs(config: StudyConfig) -> list[Job]:
                     "context": training.context,
                     "seed": config.analysis_seed,
                 }
+                if jobs and jobs[-1].corpus == corpus:
+                    analysis = without_corpus_analyses(analysis)
                 jobs.append(Job(corpus=corpus, model=model, training=training, analysis=analysis))
     return jobs
 
@@ -86,8 +91,8 @@ def read_held_out(training: TrainConfig) -> Any:
     return load_held_out(training.data, **_reading(training))
 
 
-def check_corpus(jobs: Sequence[Job]) -> tuple[Any, str]:
-    """Raise now whatever would stop one corpus's runs later. Gives its held-out documents, and its hash."""
+def check_corpus(jobs: Sequence[Job]) -> tuple[Any, dict[str, str]]:
+    """Raise now whatever would stop one corpus's runs later. Gives its held-out text, and inputs' hashes."""
     training, analysis, corpus = jobs[0].training, jobs[0].analysis, jobs[0].corpus
     assert training.context is not None
     held_out = read_held_out(training)
@@ -117,11 +122,17 @@ def check_corpus(jobs: Sequence[Job]) -> tuple[Any, str]:
             "lines if each line is one, or raise --context."
         )
     training_arguments(training)
-    if training.from_checkpoint is None:
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            for job in {job.model: job for job in jobs}.values():
-                make_model(job.training, tokenizer, measure_density(windows).mean_paragraph_tokens)
-    return held_out, digest
+    hashes = {f"the corpus {corpus!r}": digest}
+    if training.tokenizer is not None:
+        vocabulary = repr(sorted(tokenizer.get_vocab().items()))
+        hashes[f"the tokenizer for {corpus!r}"] = hashlib.sha256(vocabulary.encode()).hexdigest()
+    paragraph_tokens = measure_density(windows).mean_paragraph_tokens
+    for job in {job.model: job for job in jobs}.values():
+        with torch.device("meta") if training.from_checkpoint is None else nullcontext():
+            model = make_model(job.training, tokenizer, paragraph_tokens)
+        if training.from_checkpoint is not None:
+            hashes[f"the checkpoint for {corpus!r}"] = model_hash(model)
+    return held_out, hashes
 
 
 def data_hash(training_hash: str, held_out_hash: str) -> str:
@@ -144,11 +155,13 @@ def describe_plan(config: StudyConfig, jobs: Sequence[Job]) -> str:
             f"  corpus    {corpus} = {public_name(training.data)}: {shape}, {training.max_steps:,} steps of "
             f"{training.batch_size} × {training.context:,} tokens"
         )
+    own_limits = [f"{limit} for {name}" for name, limit in config.window_limits.items()]
+    limits = ", or ".join([str(config.max_windows_per_document), *own_limits])
     lines += [
         f"  variants  {', '.join(arms(config))}",
         f"  seeds     {', '.join(map(str, config.seeds))}",
-        f"  analyses  {', '.join(config.analyses)}, on at most {config.max_windows_per_document} windows of "
-        f"each of {config.max_documents:,} held-out documents",
+        f"  analyses  {', '.join(config.analyses)}",
+        f"  measured  on at most {config.max_documents:,} held-out documents; windows of each: {limits}",
     ]
     return "\n".join(lines)
 

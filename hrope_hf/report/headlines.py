@@ -1,5 +1,6 @@
 """The main findings in a few lines: for the top of the page, and for the terminal."""
 
+from ..analysis.pooled import PooledResult
 from ..analysis.records import describe_estimate
 from ..analysis.results import DepthResult, EditResult
 from ..analysis.storage import Results
@@ -8,6 +9,8 @@ from .findings import Findings
 from .sections.depth import depth_table, labelled_depths
 from .sections.edits import edit_table
 from .sections.gaps import gap_table
+
+_MOST_LINES = 30
 
 
 def headlines(findings: Findings) -> list[tuple[str, str, Estimate, str]]:
@@ -23,7 +26,8 @@ def _claim(result: DepthResult) -> str:
         reason = result.reason or ""
         return reason[:1].upper() + reason[1:]
     if not result.has_compression:
-        return "No compression is shown: there is no k where the whole band is below zero."
+        dip = " The curve does have a well's shape at matched distances." if result.has_well else ""
+        return f"No compression is shown: there is no k where the whole band is below zero.{dip}"
     shape = {
         True: "and a well at matched distances",
         False: "but no well is shown at matched distances",
@@ -47,16 +51,17 @@ def summary_text(results: Results) -> str:
         for corpus, model, labels, result in labelled_depths(findings)
         if result.depth is None
     ]
-    if not parts:
-        lines += [
-            f"{findings.title(run)}, {name}: {result.describe()}"
-            for run in findings.runs
-            for name, result in run.results.items()
-        ]
+    others = [
+        f"{findings.title(run)}, {name}: {result.describe()}"
+        for run in findings.runs
+        for name, result in run.results.items()
+        if not isinstance(result, DepthResult | EditResult | PooledResult)
+    ]
+    lines += others if len(others) <= _MOST_LINES else [f"{len(others)} other results are in the report."]
     measured = [*findings.averaged(DepthResult), *findings.averaged(EditResult)]
     if covers := sorted({result.uncertainty for _, _, result in measured}):  # type: ignore[attr-defined]
         lines.append(f"Brackets are 95% intervals over {', or '.join(covers)}.")
-    return "\n\n".join([*parts, "\n".join(lines)])
+    return "\n\n".join([*parts, "\n".join(map(_cell_text, lines))])
 
 
 def _as_text(table: Table, left_out: tuple[str, ...]) -> str:

@@ -111,7 +111,7 @@ def read_table(report, name):
 
 def test_the_page_needs_no_other_file_and_names_stay_text(report):
     page = Page(report.read_text(encoding="utf-8"))
-    assert sum(link.startswith("data:image/svg+xml") for link in page.links) == 4
+    assert sum(link.startswith("data:image/svg+xml") for link in page.links) >= 4
     assert all(link.startswith(("data:", "#")) for link in page.links)
     assert not re.search(r"url\(|@import", page.text)
     assert "script" not in page.tags

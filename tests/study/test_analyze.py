@@ -29,6 +29,13 @@ def no_drawing(monkeypatch):
 
 
 @pytest.fixture
+def stock(tokenizer):
+    return GPT2LMHeadModel(
+        GPT2Config(n_layer=1, n_head=2, n_embd=16, n_positions=128, **special_ids(tokenizer))
+    )
+
+
+@pytest.fixture
 def config(tokenizer, tmp_path):
     folders = [
         save(tiny_model(tokenizer, variant), tokenizer, tmp_path / "runs" / variant / "seed-0")
@@ -38,11 +45,8 @@ def config(tokenizer, tmp_path):
 
 
 def test_stock_and_hrope_models_share_the_documents_and_the_shortest_context(
-    config, tokenizer, tmp_path, capsys
+    config, tokenizer, stock, tmp_path, capsys
 ):
-    stock = GPT2LMHeadModel(
-        GPT2Config(n_layer=1, n_head=2, n_embd=16, n_positions=128, **special_ids(tokenizer))
-    )
     checkpoints = [config.checkpoints[0], save(stock, tokenizer, tmp_path / "gpt2")]
     out = run_analysis(dataclasses.replace(config, checkpoints=checkpoints, analyses=["depth", "merge"]))
 
@@ -121,13 +125,21 @@ def test_faults_are_found_before_any_measuring(config, tokenizer, tmp_path):
         assert not config.out.exists()
 
 
-def test_too_few_documents_give_a_reason_and_no_number(tokenizer, tmp_path, capsys):
-    live = [tiny_model(tokenizer), tiny_model(tokenizer, seed=1)]
-    run_analysis(AnalyzeConfig(checkpoints=live, tokenizer=tokenizer, data=TEXTS[:3], out=tmp_path, **QUICK))
-    runs = load_results(tmp_path).runs
-    assert [run.model for run in runs] == ["hrope_axial (1)", "hrope_axial (2)"]
-    assert (runs[0].results["depth"].depth, runs[0].results["pooled"].shares) == (None, [])
-    assert "not identifiable: there are 3 documents" in capsys.readouterr().out
+def test_each_model_gets_its_defaults_and_too_few_documents_give_no_number(
+    tokenizer, stock, tmp_path, capsys
+):
+    live = [tiny_model(tokenizer), stock]
+    run_analysis(
+        AnalyzeConfig(
+            checkpoints=live, tokenizer=tokenizer, data=TEXTS[:2], context=32, out=tmp_path, **QUICK
+        )
+    )
+    ours, theirs = load_results(tmp_path).runs
+    assert [ours.model, theirs.model] == ["hrope_axial", "GPT2LMHeadModel"]
+    assert {"depth", "shuffle", "text_merge", "text_split"} <= set(theirs.results) <= set(ours.results)
+    assert set(ours.results) - set(theirs.results) == {"merge", "split", "substitute"}
+    assert (ours.results["depth"].depth, ours.results["pooled"].shares) == (None, [])
+    assert "not identifiable: there are 2 documents" in capsys.readouterr().out
 
 
 def test_pooled_attention_equals_sums_of_eager_attention(tokenizer):

@@ -29,7 +29,23 @@ def test_the_demo_is_two_matched_runs_that_need_no_download():
 def test_every_seed_is_measured_on_the_same_sample():
     planned = jobs(preset="small", analysis_seed=7)
     assert {job.training.seed for job in planned} == {0, 1, 2}
-    assert all(job.analysis == {**planned[0].analysis, "seed": 7} for job in planned)
+    assert all(job.analysis == {**planned[1].analysis, "seed": 7} for job in planned[1:])
+
+
+def test_corpus_statistics_are_measured_once_for_each_corpus():
+    planned = jobs(preset="small", data={"a": "a.txt", "b": "b.txt"})
+    assert [job.corpus for job in planned if "corpus_statistics" in job.analysis["analyses"]] == ["a", "b"]
+
+
+def test_an_example_adds_its_analysis():
+    [job] = jobs(preset="demo", variants=["flat"], example="A.\n\nB.", options={"example": {"to": 0}})
+    assert job.analysis["analyses"][-1] == "example"
+    assert job.analysis["options"] == {"example": {"to": 0, "text": "A.\n\nB."}}
+
+
+def test_a_limit_on_windows_replaces_the_preset_s_limits():
+    [job] = jobs(preset="demo", variants=["flat"], max_windows_per_document=2)
+    assert (job.analysis["max_windows_per_document"], job.analysis["window_limits"]) == (2, {})
 
 
 def test_a_corpus_s_own_settings_win_over_the_study_s():

@@ -50,7 +50,7 @@ def test_a_study_killed_in_training_and_in_analysis_ends_as_an_unbroken_one(unbr
     for begun, unfinished in [
         (second / "checkpoint-20", second / "training.json"),
         (
-            second / "analysis/partial/depth-random-by-random-text.0.safetensors",
+            second / "analysis/partial/depth/depth-random-by-random-text.0.safetensors",
             second / "analysis/results.json",
         ),
     ]:
@@ -126,3 +126,22 @@ def test_analyze_under_a_launcher_gives_the_result_of_one_process(tokenizer, tmp
     assert one.depth is not None
     assert (two.curve, two.interval) == (pytest.approx(one.curve), pytest.approx(one.interval))
     assert (tmp_path / "two" / "report.html").exists()
+
+
+def test_the_small_preset_runs_every_experiment_on_two_corpora_and_a_sweep(tmp_path):
+    config = StudyConfig(
+        **{**TINY, "preset": "small"},
+        out=tmp_path / "out",
+        data={"a": write_corpus(tmp_path / "a"), "b": write_corpus(tmp_path / "b", start=1000)},
+        variants=["hrope_axial"],
+        seeds=[0],
+        top_frequencies=[1, 0.5],
+        options={"corpus_statistics": {"embedding_model": None}, "shuffle": {"permutations": 1}},
+    )
+    results = load_results(run_study(config))
+    assert [run.training["fastest_paragraph_turn"] for run in results.runs] == [1, 0.5, 1, 0.5]
+    for run in results.runs:
+        assert {"depth", "merge", "split", "shuffle", "substitute"} <= set(run.results)
+        assert "corpus_statistics" not in run.results
+        assert "corpus_statistics" in results.corpora[run.corpus].results
+    assert {"spread", "top-frequency"} <= {path.stem for path in config.out.glob("figures/*.svg")}

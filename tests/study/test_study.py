@@ -30,12 +30,15 @@ def copy(study, tmp_path, monkeypatch):
 def test_the_results_are_those_of_analysing_the_checkpoint_directly(study):
     results = load_results(study.out)
     checkpoint = study.out / "notes" / "rand_axial" / "seed-3"
-    options = {"draws": 50, "max_displacement": 3, "max_windows_per_document": 2, "progress": False}
+    options = {"draws": 50, "max_displacement": 3, "max_windows_per_document": 12, "progress": False}
     for step, folder in ((None, checkpoint), (2, checkpoint / "checkpoint-2")):
         [run] = [run for run in results.runs if (run.model, run.step) == ("rand_axial", step)]
         direct = analysis.compression_depth(folder, study.data["notes"], **options)
         assert direct.depth is not None
         assert run.results["depth"] == direct
+    options["max_windows_per_document"] = 1
+    [merge] = results.select("merge", model="rand_axial")
+    assert merge == analysis.fake_merge(checkpoint, study.data["notes"], **options)
 
 
 def test_the_record_is_complete_and_has_no_local_path(study):

@@ -188,8 +188,8 @@ def sections(findings: Findings) -> list[Section]:
         "is given; the text's labels are the real ones. A model with no identifiable point has no line.",
         plot_curves(findings),
     )
-    blocks = [curves, depth_table(findings), _baseline_table(findings), _curve_table(findings)]
-    return [Section("The compression well", blocks)]
+    tables = [depth_table(findings), _baseline_table(findings), _curve_table(findings)]
+    return [Section("The compression well", [curves, *tables])]
 
 
 PLOTS = {DepthResult: plot_depth}

@@ -44,11 +44,11 @@ def sections(findings: Findings) -> list[Section]:
         title = f"{run.model}, {run.corpus}" if len(findings.corpora) > 1 else run.model
         models.setdefault(title, []).append(result)
         for query, shares in enumerate(result.shares):
-            keys = {"sink": result.first_token[query], **dict(enumerate(shares[: query + 1], 1))}
+            keys = [("sink", result.first_token[query]), *enumerate(shares[: query + 1], 1)]
             place: list[Cell] = [run.corpus, run.model, run.seed, query + 1]
             rows += [
                 [*place, str(key), Estimate(share, spec=".3f"), result.documents[query]]
-                for key, share in keys.items()
+                for key, share in keys
             ]
     if not models:
         return []
