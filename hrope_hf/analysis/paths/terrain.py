@@ -1,0 +1,70 @@
+"""The curvature landscape of one text."""
+
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from ..encoders import ordinary_tokens, text_window
+from ..loading import Subject, open_subject
+from ..means import listed
+from ..records import Result
+from ..settings import Options
+from .geometry import measure_shape
+from .results import LandscapeResult
+from .states import Tracer
+
+# Model-written. A result holds its text's tokens, so the default is never taken from the user's corpus.
+PARAGRAPH = (
+    "The ferry left the bank at dawn. By noon the current had carried it past the old mill, where a crane "
+    "stood in the reeds and watched it go."
+)
+
+
+def landscape(
+    checkpoint: Any, text: str = PARAGRAPH, *, final_norm: bool = False, **options: Unpack[Options]
+) -> LandscapeResult:
+    """The turning angles of one text by token and layer, and its paths in one 2-D PCA of all their states.
+
+    Special tokens are left out, and so is a causal model's first token: as the attention sink it has states
+    so large that they would take the plane for themselves. See `curvature` for `final_norm`.
+    """
+    _check_text(text)
+    with open_subject(checkpoint, [text], needs="encoder", **options) as subject:
+        return _measure(subject, text, final_norm)
+
+
+def run_landscape(subject: Subject, *, text: str = PARAGRAPH, final_norm: bool = False) -> dict[str, Result]:
+    _check_text(text)
+    return {"landscape": _measure(subject, text, final_norm)}
+
+
+def _check_text(text: Any) -> None:
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError(f"text is {text!r:.60}. Give one paragraph, as a string.")
+
+
+def _measure(subject: Subject, text: str, final_norm: bool) -> LandscapeResult:
+    tracer = Tracer(subject.backbone, final_norm=final_norm)
+    window, spans = text_window(subject, text)
+    kept = ordinary_tokens(subject, window)
+    kept[:1] &= not subject.is_causal
+    if not kept.any():
+        raise ValueError(f"The text {text!r:.60} has no token to follow after its first. Give a longer one.")
+    states = tracer(**subject.inputs(window)).states
+    angles = measure_shape(states).select(kept).angles
+
+    cloud = torch.stack(states, dim=1).cpu().double().numpy()[kept]
+    centred = (cloud - cloud.mean((0, 1))).reshape(-1, cloud.shape[-1])
+    variances, directions = np.linalg.eigh(centred.T @ centred)
+    plane = directions[:, [-1, -2]]
+    # An eigenvector's sign is arbitrary, and would otherwise flip the picture between machines.
+    plane *= np.sign(plane[np.abs(plane).argmax(0), [0, 1]])
+    first, second = variances[[-1, -2]] / (variances.sum() or 1)
+    return LandscapeResult(
+        tokens=[text[start:stop].strip() or repr(text[start:stop]) for start, stop in spans[kept]],
+        angles=listed(angles.T),
+        points=(centred @ plane).reshape(*cloud.shape[:2], 2).astype(np.float32),
+        explained=(float(first), float(second)),
+        last_state=tracer.last_state,
+    )

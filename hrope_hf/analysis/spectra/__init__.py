@@ -1,0 +1,1 @@
+"""Attention as a sum of waves. docs/spectra.md is the guide."""

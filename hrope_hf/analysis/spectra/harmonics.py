@@ -1,0 +1,207 @@
+"""Sweep the phase of one layer's queries over a turn, and follow the harmonics through the model."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from ..layers import (
+    FEED_FORWARD_OUTPUTS,
+    NONLINEARITIES,
+    check_count,
+    choose_indices,
+    find_layers,
+    find_part,
+    first_tensor,
+)
+from ..loading import NotApplicable, Subject, open_subject
+from ..means import Bootstrap, Mean, divide, listed
+from ..pairs import Arrays, add_padded, document_key
+from ..probe import Block
+from ..records import Result
+from ..settings import Options
+from .results import HarmonicsResult, LayerHarmonics
+from .rotation import LEVELS, Rotation, TappedPass, tapping
+from .waves import harmonic_power
+
+STAGES = ("logits", "attention", "before", "after")
+STEPS = 16
+MAX_TOKENS = 128
+# A signal whose varying part has less than this share of its power varies only by rounding.
+STILL = 1e-11
+
+
+def phase_sweep(
+    checkpoint: Any,
+    corpus: Any,
+    *,
+    layers: Sequence[int] | None = None,
+    pairs: Sequence[int] | str | None = None,
+    steps: int = STEPS,
+    max_tokens: int = MAX_TOKENS,
+    **options: Unpack[Options],
+) -> HarmonicsResult:
+    """Add an angle to the queries of one layer, sweep it over a turn, and take the DFT of what follows.
+
+    Args:
+        checkpoint: A Hub name, a folder or a live causal model, hRoPE or with stock rotary encoding.
+        corpus: Any source that `load_corpus` takes.
+        layers: The layers to sweep, one at a time. By default three: the first, and two spread after it.
+        pairs: The rotary pairs to turn, by number or by their level's name. By default all.
+        steps: The angles in a turn. They tell harmonics up to steps / 2 apart; higher ones fold onto those.
+        max_tokens: How much of each document is read. Each layer costs `steps` forward passes over that.
+        **options: The keywords common to all analyses; see docs/analysis.md.
+    """
+    with open_subject(checkpoint, corpus, needs="encoder", **options) as subject:
+        return _measure(subject, layers, pairs, steps, max_tokens)
+
+
+def run_harmonics(
+    subject: Subject,
+    *,
+    layers: Sequence[int] | None = None,
+    pairs: Sequence[int] | str | None = None,
+    steps: int = STEPS,
+    max_tokens: int = MAX_TOKENS,
+) -> dict[str, Result]:
+    return {"harmonics": _measure(subject, layers, pairs, steps, max_tokens)}
+
+
+def _measure(subject: Subject, layers: Any, pairs: Any, steps: int, max_tokens: int) -> HarmonicsResult:
+    check_count("steps", steps, 4)
+    check_count("max_tokens", max_tokens, 2)
+
+    def measure(index: int, totals: Arrays) -> Arrays:
+        record: Arrays = {}
+        for window in subject.windows(index)[:1]:
+            inputs = {name: tensor[:, :max_tokens] for name, tensor in subject.inputs(window).items()}
+            record["tokens"] = np.array([inputs["input_ids"].shape[1] - 1])
+            for layer in swept:
+                powers = _sweep_layer(run, modules, rotation, layer, angles, inputs)
+                totals[str(layer)] = add_padded(totals.get(str(layer)), powers["states"])
+                record |= {f"{layer}/{stage}": powers[stage] for stage in STAGES}
+        return record
+
+    with tapping(subject) as (run, rotation):
+        modules = find_layers(subject.backbone)
+        count = len(modules)
+        swept = choose_indices("layers", [0, count // 3, 2 * count // 3] if layers is None else layers, count)
+        turned = _choose_pairs(pairs, rotation)
+        if subject.model.dtype.itemsize < 4:
+            warnings.warn(
+                'Rounding in half precision adds power to every harmonic. Use dtype="float32" here.',
+                stacklevel=3,
+            )
+        angles = torch.zeros(steps, 1, 1, rotation.pairing.pairs)
+        angles[..., turned] = torch.arange(steps).view(-1, 1, 1, 1) * (2 * math.pi / steps)
+        sweep = subject.sweep(
+            f"harmonics-{document_key(swept, turned, steps, max_tokens) % 2**64:x}", measure
+        )
+    if not sweep.totals:
+        raise ValueError("The corpus has no text of two tokens or more. Use longer texts.")
+    records = [sweep.documents[key] for key in sorted(sweep.documents)]
+    bootstrap = Bootstrap(records, draws=subject.settings.draws, seed=subject.settings.seed)
+    return HarmonicsResult(
+        layers=[_estimate(bootstrap, layer, sweep.totals[str(layer)]) for layer in swept],
+        pairs=turned,
+        steps=steps,
+        tokens=int(bootstrap.table("tokens").sum()),
+        documents=len(bootstrap.records),
+    )
+
+
+def _choose_pairs(pairs: Any, rotation: Rotation) -> list[int]:
+    count = rotation.pairing.pairs
+    if not isinstance(pairs, str):
+        return choose_indices("pairs", range(count) if pairs is None else pairs, count)
+    if pairs not in LEVELS:
+        raise ValueError(f"pairs is {pairs!r}. Give pairs' numbers, or one of {', '.join(LEVELS)}.")
+    if not (found := np.flatnonzero(rotation.momenta[:, LEVELS.index(pairs)].any(0)).tolist()):
+        raise NotApplicable(f"The {pairs} coordinate turns none of this model's pairs. Sweep other pairs.")
+    return found
+
+
+def _sweep_layer(
+    run: TappedPass,
+    modules: Sequence[Any],
+    rotation: Rotation,
+    layer: int,
+    angles: torch.Tensor,
+    inputs: dict[str, torch.Tensor],
+) -> Arrays:
+    """Power by harmonic, [rows, harmonics], from one pass whose batch is the steps of the sweep.
+
+    "states" has a row for each layer from `layer` on. "before" and "after" have this layer and the next.
+    The first token is left out: it sees one key, so no angle can move it, and its states are very large.
+    """
+    rows = {"logits": 1, "attention": 1, "before": 2, "after": 2, "states": len(modules) - layer}
+    powers = {name: np.zeros((count, len(angles) // 2 + 1)) for name, count in rows.items()}
+    calls = iter(range(len(modules)))
+
+    def shift(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return rotation.pairing.turn(query, angles.to(query.device)) if next(calls) == layer else query
+
+    def observe(block: Block) -> None:
+        if block.layer == layer:
+            assert block.scores is not None
+            queries = slice(1 if block.start == 0 else 0, None)
+            powers["logits"][0] += harmonic_power(block.scores[:, :, queries].nan_to_num(neginf=0))
+            powers["attention"][0] += harmonic_power(block.weights[:, :, queries])
+
+    def add(name: str, row: int, module: Any, args: Any, output: Any = None) -> None:
+        signal = args[0] if output is None else first_tensor(output)
+        powers[name][row] += harmonic_power(signal[:, 1:])
+
+    with ExitStack() as hooks:
+        for row, module in enumerate(modules[layer:]):
+            hooks.enter_context(module.register_forward_hook(partial(add, "states", row)))
+            parts: dict[str, Any] = {
+                "before": find_part(module, NONLINEARITIES),
+                "after": find_part(module, FEED_FORWARD_OUTPUTS),
+            }
+            for name, part in parts.items() if row < 2 and None not in parts.values() else ():
+                hooks.enter_context(part.register_forward_pre_hook(partial(add, name, row)))
+        batch = {name: tensor.expand(len(angles), *tensor.shape[1:]) for name, tensor in inputs.items()}
+        run(shift, [observe], **batch)
+    return powers
+
+
+def _estimate(bootstrap: Bootstrap, layer: int, states: np.ndarray) -> LayerHarmonics:
+    tables = {stage: bootstrap.table(f"{layer}/{stage}") for stage in STAGES}  # [documents, rows, harmonics]
+    responding = np.flatnonzero(_varies(tables["before"].sum(0)))
+    row = int(responding[0]) if len(responding) else 0
+    harmonics, samples = {}, {}
+    for stage, table in tables.items():
+        power = table[:, row if stage in ("before", "after") else 0]
+        if _varies(total := power.sum(0)):
+            harmonics[stage] = (total[1:] / total[1:].sum()).tolist()
+            samples[stage] = _overtone_share(bootstrap.weights @ power)
+    has_gain = {"before", "after"} <= samples.keys()
+    later = range(layer, layer + len(states))
+    varying = _varies(states)
+    return LayerHarmonics(
+        layer=layer,
+        feed_forward_layer=layer + row if len(responding) else None,
+        harmonics=harmonics,
+        overtone_shares={
+            stage: bootstrap.summarize(samples[stage]) if stage in samples else Mean() for stage in STAGES
+        },
+        overtone_gain=bootstrap.summarize(samples["after"] - samples["before"]) if has_gain else Mean(),
+        survival=dict(zip(later, listed(divide(states[:, 1:].sum(1) * varying, states.sum(1))), strict=True)),
+        state_overtone_shares=dict(
+            zip(later, listed(np.where(varying, _overtone_share(states), np.nan)), strict=True)
+        ),
+    )
+
+
+def _varies(power: np.ndarray) -> np.ndarray:
+    return power[..., 1:].sum(-1) > STILL * power.sum(-1)
+
+
+def _overtone_share(power: np.ndarray) -> np.ndarray:
+    return divide(power[..., 2:].sum(-1), power[..., 1:].sum(-1))

@@ -1,0 +1,145 @@
+"""See or change a model's rotated queries and keys, and find out how it rotates them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ..layers import find_layers, require_one_stack
+from ..loading import NotApplicable, Subject
+from ..probe import IMPLEMENTATION, Observer, probing
+from .waves import Pairing
+
+TAPPED = f"{IMPLEMENTATION}_tapped"
+LEVELS = ("paragraph", "sentence", "token")
+
+# Takes a layer's query [batch, heads, T, dim] and key [batch, groups, T, dim], and returns the query to use.
+Tap = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+TappedPass = Callable[..., None]
+
+_TAP: ContextVar[Tap | None] = ContextVar("query_tap", default=None)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """How a model turns its queries and keys."""
+
+    pairing: Pairing
+    momenta: np.ndarray  # float32 [layers, 3, pairs]
+    partial: bool = False  # a head has dimensions beyond its pairs
+
+    @property
+    def levels(self) -> np.ndarray:
+        """The name of the level that turns each pair, [layers, pairs]."""
+        turning = self.momenta != 0
+        single = np.array(LEVELS)[turning.argmax(1)]
+        return np.select([turning.sum(1) == 0, turning.sum(1) == 1], ["unrotated", single], "mixed")
+
+
+@contextmanager
+def tapping(subject: Subject) -> Iterator[tuple[TappedPass, Rotation]]:
+    """Gives `run(tap, observers, **inputs)`, the attention probe with `tap` ahead of every layer."""
+    _require_rotary(subject)
+    with probing(subject.model) as probe:
+        if subject.backbone.config._attn_implementation != IMPLEMENTATION:
+            raise _unreadable(subject)
+        AttentionInterface.register(TAPPED, _attend)
+        AttentionMaskInterface.register(TAPPED, AttentionMaskInterface()[IMPLEMENTATION])
+        # `probing` puts the model's own backend back.
+        subject.backbone.set_attn_implementation(TAPPED)
+
+        def run(tap: Tap, observers: Sequence[Observer] = (), /, **inputs: Any) -> None:
+            token = _TAP.set(tap)
+            try:
+                probe(observers, **inputs)
+            finally:
+                _TAP.reset(token)
+
+        yield run, _hrope_rotation(subject) if subject.is_hrope else _stock_rotation(subject, run)
+
+
+def _attend(module: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    tap = _TAP.get()
+    return AttentionInterface()[IMPLEMENTATION](
+        module, tap(query, key) if tap else query, key, *args, **kwargs
+    )
+
+
+def _require_rotary(subject: Subject) -> None:
+    require_one_stack(subject.model)
+    config = subject.model.config.get_text_config()
+    if subject.is_hrope:
+        is_rotary = bool(subject.backbone.get_momenta().any())
+    else:
+        declared = getattr(config, "rope_parameters", None) or getattr(config, "rotary_dim", None)
+        is_rotary = bool(declared) and not getattr(config, "alibi", False)
+    if not is_rotary:
+        raise NotApplicable(
+            f"This {type(subject.model).__name__} has no rotary encoding, so its logits are no sum of waves "
+            "and its queries have no phase. The attention spectrum works on any model."
+        )
+    subject.require("backbone")
+
+
+def _hrope_rotation(subject: Subject) -> Rotation:
+    momenta = subject.backbone.get_momenta().cpu().numpy()
+    return Rotation(
+        Pairing(momenta.shape[1]), np.tile(momenta, (subject.model.config.num_hidden_layers, 1, 1))
+    )
+
+
+def _stock_rotation(subject: Subject, run: TappedPass) -> Rotation:
+    """Configs don't say which dimensions pair up, or which layers skip the rotation, so ask the model.
+
+    A lone token has the same states at any position. Its queries at positions 0 and 1 therefore differ by one
+    step's rotation and nothing else, and a layout is accepted only if it reproduces that.
+    """
+    layers = find_layers(subject.backbone)
+    queries: list[torch.Tensor] = []
+    angles: dict[Any, torch.Tensor] = {}
+
+    def keep_query(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        queries.append(query[0].float().cpu())
+        return query
+
+    def keep_angles(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if isinstance(given := kwargs.get("position_embeddings"), tuple):
+            angles[layer] = torch.atan2(given[1].float(), given[0].float()).flatten().cpu()
+
+    token = torch.tensor([[3]], device=subject.model.device)
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(keep_angles, with_kwargs=True))
+        for position in (0, 1):
+            run(keep_query, input_ids=token, position_ids=torch.full_like(token, position))
+    if not angles or len(queries) != 2 * len(layers):
+        raise _unreadable(subject)
+
+    moves = list(zip(layers, queries[: len(layers)], queries[len(layers) :], strict=True))
+    turned = [index for index, (_, start, end) in enumerate(moves) if not torch.equal(start, end)]
+    pairs = len(next(iter(angles.values()))) // 2
+    momenta = np.zeros((len(layers), 3, pairs), np.float32)
+    # Where a model lists each pair's angle twice, it does so in halves or side by side.
+    for interleaved, listing in ((False, slice(pairs)), (True, slice(pairs)), (True, slice(None, None, 2))):
+        pairing = Pairing(pairs, interleaved)
+        for index in turned:
+            layer, start, end = moves[index]
+            step = angles.get(layer, torch.empty(0))[listing]
+            if len(step) != pairs or (pairing.turn(start, step) - end).norm() > 0.25 * (start - end).norm():
+                break
+            momenta[index, LEVELS.index("token")] = step.numpy()
+        else:
+            return Rotation(pairing, momenta, partial=queries[0].shape[-1] > 2 * pairs)
+    raise _unreadable(subject)
+
+
+def _unreadable(subject: Subject) -> NotApplicable:
+    return NotApplicable(
+        f"{type(subject.model).__name__} rotates its queries in a way of its own, so its pairs can't be "
+        "read. This works on models built like Llama, GPT-NeoX or Cohere, and the attention spectrum on any."
+    )
