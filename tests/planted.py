@@ -41,7 +41,7 @@ def brute_force(maps, baseline="same_paragraph", reach=None):
     cells, at_distance = defaultdict(list), defaultdict(list)
     paragraphs, documents = defaultdict(set), defaultdict(set)
     for window, (name, attention, labels) in enumerate(maps):
-        y, labels = np.log(np.maximum(attention, 1e-300)).tolist(), labels.tolist()
+        y, labels = np.log(np.maximum(attention, 1e-300, dtype=float)).tolist(), labels.tolist()
         for i in range(len(labels)):
             for j in range(1, i):
                 d, k = i - j, labels[i] - labels[j]

@@ -29,10 +29,11 @@ class HeadCells:
 
     def __call__(self, block: Block) -> None:
         first, index = self._place(block)
-        y = _logs(block, slice(None), slice(first, None)).flatten(1)
+        parts = _logs(block, slice(None), slice(first, None))
         if block.layer not in self.sums:
-            self.sums[block.layer] = y.new_zeros(len(y), self.counts.size)
-        self.sums[block.layer].scatter_add_(1, index.to(y.device).expand_as(y), y)
+            self.sums[block.layer] = parts[0].new_zeros(len(parts[0]) + 1, self.counts.size)
+        for sums, y in zip(self.sums[block.layer].split(len(parts[0])), parts, strict=True):
+            sums.scatter_add_(1, index.to(y.device).expand(len(y), -1), y.flatten(1))
 
     def add_to(self, totals: Arrays, prefix: str) -> None:
         """Add the window to the pooled sums, which are float64."""
@@ -70,7 +71,8 @@ class SiteLogs:
     def __call__(self, block: Block) -> None:
         for site in self.sites:
             if site.at < block.stop and block.start < site.stop:
-                y = _logs(block, slice(max(site.at - block.start, 0), site.stop - block.start), site.keys)
+                queries = slice(max(site.at - block.start, 0), site.stop - block.start)
+                y = torch.cat(_logs(block, queries, site.keys))
                 cells = torch.stack([y.nan_to_num(neginf=0).sum((1, 2)), y.isfinite().sum((1, 2))])
                 layers = self._cells[site]
                 layers[block.layer] = layers.get(block.layer, 0) + cells.cpu().double()
@@ -87,10 +89,10 @@ def head_effects(total: np.ndarray, sites: int) -> dict[str, Any]:
     return {"head_effects": [row[:-1] for row in effects], "layer_effects": [row[-1] for row in effects]}
 
 
-def _logs(block: Block, queries: slice, keys: slice) -> torch.Tensor:
-    """[heads + 1, queries, keys], for a batch of one."""
+def _logs(block: Block, queries: slice, keys: slice) -> tuple[torch.Tensor, torch.Tensor]:
+    """For a batch of one: the heads' y, [heads, queries, keys], and the layer's, [1, queries, keys]."""
     layer = block.weights[0, :, queries, keys].mean(0, keepdim=True).log_()
-    return torch.cat([block.log_weights(queries, keys)[0], layer])
+    return block.log_weights(queries, keys)[0], layer
 
 
 def _depth(sums: np.ndarray, counts: np.ndarray, result: DepthResult, options: CurveOptions) -> float | None:

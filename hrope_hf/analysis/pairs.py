@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .results import PairSums
 
 MIN_BASELINE_PAIRS = 20
 MIN_BASELINE_PARAGRAPHS = 3
-ROWS = 128  # queries reduced at a time, so that no index array is T x T
+ROWS = 64  # queries reduced at a time, so that the index arrays stay in cache
 
 Arrays = dict[str, np.ndarray]
 
@@ -32,18 +33,19 @@ def cell_index(labels: np.ndarray, start: int, stop: int, max_displacement: int)
     Pairs that are not measured (the key is the window's first token, the query itself, or later) go to
     place 0, which no real pair has, since its distance is zero.
     """
-    distance = np.arange(start, stop)[:, None] - np.arange(stop)
-    index = np.minimum(labels[start:stop, None] - labels[:stop], max_displacement + 1)
-    index *= len(labels)
+    # Each row of distances is the one above moved along by a place, so a view of one range holds them all.
+    distance = sliding_window_view(np.arange(stop - 1, start - stop, -1), stop)[::-1]
+    rows = labels[:stop].astype(np.int64) * len(labels)
+    index = rows[start:, None] - rows
+    np.minimum(index, (max_displacement + 1) * len(labels), out=index)
     index += distance
-    index[:, start:][distance[:, start:] <= 0] = 0
+    index[:, start:] *= distance[:, start:] > 0
     index[:, 0] = 0
     return index
 
 
 def window_cells(y: np.ndarray, labels: np.ndarray, max_displacement: int) -> np.ndarray:
     """Sums and counts, float64 [2, K + 2, T], of one window's y [T, T] under its paragraph labels [T]."""
-    labels = labels.astype(np.int64)
     length = len(labels)
     cells = np.zeros((2, (max_displacement + 2) * length))
     for start, stop in _row_blocks(length):

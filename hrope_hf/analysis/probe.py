@@ -41,7 +41,13 @@ class Block:
         if self.scores is None:
             return weights[..., keys].log()
         scores = self.scores[:, :, queries]
-        return scores[..., keys] - (scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log())
+        # A row's logits and log weights differ by one constant, which any key that didn't underflow reveals.
+        score, weight = (
+            whole.diagonal(self.start, 2, 3)[..., queries] for whole in (self.scores, self.weights)
+        )
+        if weight.min() < 1e-30:
+            score, weight = scores.amax(-1), weights.amax(-1)
+        return scores[..., keys] - (score - weight.log())[..., None]
 
 
 Observer = Callable[[Block], None]
