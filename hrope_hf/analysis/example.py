@@ -10,10 +10,12 @@ import torch
 from ..model.segmenter_offsets import token_spans
 from .interventions import Intervention, level_column
 from .loading import NotApplicable, Subject, open_subject
-from .passages import read_passages
+from .passages import Passage, read_passages
 from .probe import no_coordinates, probing
 from .records import Result, describe_estimate
 from .settings import Options
+
+_SHORTEST_OPENING = 60  # characters
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -83,7 +85,7 @@ def run_example(
     level: str = "paragraph",
     queries: Sequence[int] | None = None,
 ) -> dict[str, ExampleResult]:
-    """Without `text`, the example is the first two paragraphs of the first window that has two."""
+    """Without `text`, the example is the first two paragraphs of a window of the corpus."""
     if not subject.is_hrope:
         raise NotApplicable(no_coordinates(subject.model))
     level_column(level)
@@ -132,13 +134,7 @@ def _check_text(text: Any) -> None:
 
 def _encode(subject: Subject, text: str | None) -> tuple[str, Any]:
     if text is None:
-        subject.require_paragraphs()
-        passages = (
-            passage for index in range(len(subject.keys)) for passage in read_passages(subject, index)
-        )
-        passage = next((passage for passage in passages if len(passage.paragraph_starts) > 1), None)
-        if passage is None:
-            raise ValueError("No window shows two paragraphs. Give the example a text.")
+        passage = _choose_passage(subject)
         text = passage.text[: [*passage.paragraph_starts, None][2]].rstrip()
         paragraphs, sentences = (
             [start for start in starts if start < len(text)]
@@ -154,6 +150,20 @@ def _encode(subject: Subject, text: str | None) -> tuple[str, Any]:
             "Shorten the text or raise the context."
         )
     return text, encoded
+
+
+def _choose_passage(subject: Subject) -> Passage:
+    """The first with two paragraphs; if possible one that opens with more than a heading to attend to."""
+    fallback = None
+    for index in range(len(subject.keys)):
+        for passage in read_passages(subject, index):
+            if len(passage.paragraph_starts) > 1:
+                if passage.paragraph_starts[1] >= _SHORTEST_OPENING:
+                    return passage
+                fallback = fallback or passage
+    if fallback is None:
+        raise ValueError("No window shows two paragraphs. Give the example a text.")
+    return fallback
 
 
 def _second_unit(encoded: Any, level: str) -> tuple[int, int]:

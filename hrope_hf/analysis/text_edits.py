@@ -113,7 +113,7 @@ def _rewrites(
 ) -> Iterator[_Rewrite]:
     """Each usable site's rewrite. The rest are counted in `skipped`."""
     places = first_visible(passage.text, spans)
-    cuts = {"first_cut": window.first_cut, "last_cut": window.last_cut}
+    cuts: dict[str, Any] = {"first_cut": window.first_cut, "last_cut": window.last_cut}
     sites = find_sites(edit, window.paragraph_ids, **cuts, inner=_split_points(passage, window, places))
     skipped.update(sites.skipped)
     separator = "\n" if subject.tokenizer.rules == "lines" else "\n\n"

@@ -87,8 +87,9 @@ def test_the_shuffle_sets_hrope_against_the_others_on_the_texts_labels(measured)
 
 
 def test_the_substitution_table_says_who_uses_the_channel(measured):
-    flat, hrope = csv.DictReader(tables(substitution, measured)["substitution"].to_csv().splitlines())
-    assert (flat["Uses the channel"], float(flat["Constant"])) == ("no", 0)
+    found = tables(substitution, measured)
+    flat, hrope = csv.DictReader(found["substitution"].to_csv().splitlines())
+    assert (found["channel use"].rows[0][2].text, float(flat["Constant"])) == ("no", 0)
     assert float(hrope["Constant"]) == measured.runs[1].results["substitute"].costs["constant"]
 
 

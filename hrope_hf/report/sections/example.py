@@ -88,12 +88,12 @@ def plot_example(result: ExampleResult) -> Figure:
     ):
         image = draw_map(axes, np.where(hidden, np.nan, attention), cmap="Blues", norm=norm)
         label(axes, title, "key token", "query token" if title == "Before" else "")
-    colour_bar(figure, image, grid[0, :2], "attention")
+    colour_bar(figure, image, [*grid[0, :2]], "attention")
     change = _log_ratio(result.before, result.after)
     widest = max(np.abs(change).max(), 0.01)
     image = draw_map(grid[0, 2], np.where(hidden, np.nan, change), cmap="RdBu_r", vmin=-widest, vmax=widest)
     label(grid[0, 2], "Change", "key token")
-    colour_bar(figure, image, grid[0, 2:], "change in log attention")
+    colour_bar(figure, image, [grid[0, 2]], "change in log attention")
     return figure
 
 

@@ -89,7 +89,7 @@ def _depth_figure(corpora: Corpora, depths: Mapping[str, DepthResult]) -> Figure
             found = result.statistics[name]
             if corpus in depths and found.value is not None:
                 depth, style = depths[corpus], look(index)
-                axes.plot([found.value], [depth.depth], linestyle="", label=plain(corpus), **style)
+                axes.plot([found.value], [depth.depth or 0], linestyle="", label=plain(corpus), **style)
                 axes.vlines(found.value, *depth.interval or (0, 0), color=style["color"], alpha=0.5)
                 if found.interval:
                     axes.hlines(depth.depth or 0, *found.interval, color=style["color"], alpha=0.5)
@@ -115,7 +115,8 @@ def _table(corpora: Corpora, depths: Mapping[str, DepthResult], model: str) -> T
         return Table("corpus statistics", "Eight statistics", reading, ["Statistic", *order], rows)
 
     cells = [Estimate(result.depth, result.interval) for result in depths.values()]
-    rows.insert(0, [f"depth of {model}", *cells, *[None] * (len(order) - len(depths) + 2)])
+    cells += [Estimate(None, note="left out of the order")] * (len(order) - len(depths))
+    rows.insert(0, [f"depth of {model}", *cells, None, None])
     reading += (
         "Corpora run from the deepest to the shallowest. A statistic separates them if it keeps that order "
         "and no intervals overlap. "

@@ -30,40 +30,48 @@ def plot_substitution(result: SubstitutionResult) -> Figure:
 
 
 def sections(findings: Findings) -> list[Section]:
-    rows: list[list[Cell]] = []
+    verdicts: list[list[Cell]] = []
+    losses: list[list[Cell]] = []
     drawn = []
     for (corpus, model), seeds in by_model(findings, SubstitutionResult).items():
         try:
             result = average_substitutions(seeds)
         except ValueError as error:
-            rows.append([corpus, model, *[None] * (1 + len(IDS)), Verdict(None, str(error)), None])
+            verdicts.append([corpus, model, Verdict(None), str(error), None])
             continue
-        costs = [None if ids == result.own else _cost(result, ids) for ids in IDS]
+        verdicts.append([corpus, model, Verdict(result.uses_channel), result.verdict, result.uncertainty])
         loss = Estimate(result.losses[result.own], note=f"{result.own} ids", spec=".4f")
-        rows.append(
-            [corpus, model, loss, *costs, Verdict(result.uses_channel, result.verdict), result.uncertainty]
+        losses.append(
+            [corpus, model, loss, *(None if ids == result.own else _cost(result, ids) for ids in IDS)]
         )
         if result.has_channel:
             drawn.append((f"{row_name(findings, corpus, model)}\n", result, findings.look(model)))
-    if not rows:
+    if not verdicts:
         return []
-    table = Table(
-        "substitution",
-        "Loss, and its rise under other ids",
-        "In nats per predicted token, against the ids that the model is ordinarily given. Intervals are "
-        "paired by document. A model that loses nothing under constant ids doesn't use its paragraph "
-        "channel, whatever its attention shows.",
-        ["Corpus", "Model", "Own loss", *map(str.capitalize, IDS), "Uses the channel", "Interval over"],
-        rows,
-    )
+    blocks: list[Table | Chart] = [
+        Table(
+            "channel use",
+            "Is the paragraph channel used?",
+            "A model that loses nothing under constant ids doesn't use it, whatever its attention shows.",
+            ["Corpus", "Model", "Uses the channel", "Why", "Interval over"],
+            verdicts,
+        ),
+        Table(
+            "substitution",
+            "Loss, and its rise under other ids",
+            "In nats per predicted token, against the ids that the model is ordinarily given. Intervals are "
+            "paired by document.",
+            ["Corpus", "Model", "Own loss", *map(str.capitalize, IDS)],
+            losses,
+        ),
+    ]
     reading = (
         "Only the paragraph coordinate is replaced. Right of zero, the model predicts worse. Periodic and "
         "random paragraphs are as long on average as true ones, and constant ids make the text one paragraph."
     )
-    charts = (
-        [Chart("substitution", "The cost of other paragraph ids", reading, _draw(drawn))] if drawn else []
-    )
-    return [Section("Substituted paragraph ids", [*charts, table])]
+    if drawn:
+        blocks.insert(1, Chart("substitution", "The cost of other paragraph ids", reading, _draw(drawn)))
+    return [Section("Substituted paragraph ids", blocks)]
 
 
 PLOTS = {SubstitutionResult: plot_substitution}
