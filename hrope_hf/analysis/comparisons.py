@@ -21,7 +21,10 @@ _SETUP = {DepthResult: ("rotate_by", "group_by"), EditResult: ("level", "method"
 
 def average(seeds: Sequence[Measured]) -> Measured:
     """The mean of several seeds' depths or effects, with the variance between them added to its intervals."""
-    seeds = _as_seeds(seeds)
+    return _average(_as_seeds(seeds))
+
+
+def _average(seeds: list[Any]) -> Any:
     first = seeds[0]
     if len(seeds) == 1:
         return first
@@ -57,7 +60,7 @@ def compare(
     Both sides must have been measured on the same documents. They share each bootstrap draw, and depths
     are taken over the displacements that all of the results report.
     """
-    sides = _as_seeds(a), _as_seeds(b)
+    sides: list[list[Any]] = [_as_seeds(a), _as_seeds(b)]
     everything = [*sides[0], *sides[1]]
     _check_alike(everything, _DEFINITION)
     if reason := _first_reason(everything):

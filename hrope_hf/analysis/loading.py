@@ -126,8 +126,10 @@ class Subject:
         seed = (self.settings.seed, self.keys[index] % 2**64)
         windows = [
             Window(
-                *(np.array(rows[number][name]) for name in ("input_ids", "paragraph_ids", "sentence_ids")),
-                *(rows[number][name] for name in ("first_cut", "last_cut", "starts_mid_sentence")),
+                input_ids=np.array(rows[number]["input_ids"]),
+                paragraph_ids=np.array(rows[number]["paragraph_ids"]),
+                sentence_ids=np.array(rows[number]["sentence_ids"]),
+                **{name: rows[number][name] for name in ("first_cut", "last_cut", "starts_mid_sentence")},
                 opens_document=number == 0,
                 closes_document=number == len(rows) - 1,
             )
