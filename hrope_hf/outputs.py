@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from .analysis import Results
+from .analysis.storage import package_versions
 from .files import claim_folder, read_json, write_json
 from .report import write_report
 from .report.headlines import summary_text
@@ -47,6 +48,9 @@ def check_folder(
     changes += [
         f"{name} has changed" for name, value in hashes.items() if saved["hashes"].get(name, value) != value
     ]
+    # Another release may lay out its partial sums differently, or define a figure anew.
+    if saved.get("version", _version()) != _version():
+        changes.append(f"hrope-hf was {saved['version']} and is now {_version()}")
     if changes:
         raise ValueError(f"Can't resume {out}: {'; '.join(changes)}. Restore that, or choose another --out.")
     return out
@@ -65,7 +69,7 @@ def working_in(out: Path, settings: Mapping[str, Any], hashes: Mapping[str, str]
         ) from None
     try:
         check_folder(out, settings, hashes, resume=True)
-        write_json(out / PLAN_FILE, {"settings": settings, "hashes": hashes})
+        write_json(out / PLAN_FILE, {"version": _version(), "settings": settings, "hashes": hashes})
         yield
     finally:
         lock.release()
@@ -76,3 +80,7 @@ def finish(results: Results, out: Path) -> None:
     results.save(out)
     report = write_report(results, out)
     print(f"\n{summary_text(results)}\n\nReport: {report}", flush=True)
+
+
+def _version() -> str:
+    return package_versions()["hrope-hf"]

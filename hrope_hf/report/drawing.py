@@ -126,7 +126,8 @@ def draw_estimates(axes: Axes, rows: Sequence[tuple[str, Estimate, Mapping[str, 
         axes.plot([estimate.value], [y], linestyle="", markersize=6.5, **style)
     axes.set_yticks(range(len(rows)), [plain(name) for name, _, _ in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.xaxis.set_major_locator(MaxNLocator(nbins=5))
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=4, steps=[1, 2, 5, 10]))
+    axes.ticklabel_format(axis="x", scilimits=(-3, 4))
     axes.grid(axis="y", visible=False)
     axes.tick_params(axis="y", length=0)
 

@@ -65,8 +65,10 @@ class Findings:
 
     def like_for_like(self, comparisons: list[Comparison]) -> list[Comparison]:
         """Leave out the pairs of a sweep that differ in their frequency as well as in their variant."""
+        variants = {run.model: run.variant for run in self.runs}
         return [
             comparison
             for comparison in comparisons
-            if len({self.top_frequency(model) for model in (comparison.a, comparison.b or "")} - {None}) < 2
+            if variants[comparison.a] == variants.get(comparison.b or "")
+            or len({self.top_frequency(model) for model in (comparison.a, comparison.b or "")} - {None}) < 2
         ]

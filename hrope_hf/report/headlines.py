@@ -7,7 +7,7 @@ from ..analysis.storage import Results
 from .blocks import Cell, Estimate, Table, Verdict
 from .findings import Findings
 from .sections.depth import depth_table, labelled_depths
-from .sections.edits import edit_table
+from .sections.edits import edit_name, edit_table
 from .sections.gaps import gap_table
 
 _MOST_LINES = 30
@@ -47,9 +47,14 @@ def summary_text(results: Results) -> str:
     ]
     parts = [_as_text(table, left_out) for table, left_out in tables if table.rows]
     lines = [
-        f"{corpus}, {model}: depth on {labels} labels is not identifiable: {result.reason}"
+        f"{corpus}, {model}: depth ({labels} labels) is not identifiable: {result.reason}"
         for corpus, model, labels, result in labelled_depths(findings)
         if result.depth is None
+    ]
+    lines += [
+        f"{corpus}, {model}: {edit_name(result)} is not identifiable: {result.reason}"
+        for corpus, model, result in findings.averaged(EditResult)
+        if result.effect is None
     ]
     others = [
         f"{findings.title(run)}, {name}: {result.describe()}"

@@ -234,7 +234,7 @@ def test_a_sweep_plots_place_and_depth_and_compares_like_with_like(deep, shallow
     place, bottom = block(sweeps, found, Chart, "top-frequency").figure.axes
     assert line(place, "hrope_axial") == [[0.5, 4], [1, 3]]
     assert line(bottom, "hrope_axial") == [[0.5, later.depth], [1, deep.depth]]
-    assert {row[1] for row in gaps.gap_table(found).rows} == {"h1 − r1"}
+    assert {row[1] for row in gaps.gap_table(found).rows} == {"h1 − r1", "h1 − h2"}
 
 
 def test_depth_by_step_ends_at_the_final_model(deep, shallow):

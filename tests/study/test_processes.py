@@ -32,7 +32,10 @@ def start(settings, folder, *flags):
 
 
 def runs(folder):
-    return load_results(folder).to_dict()["runs"]
+    found = load_results(folder).to_dict()["runs"]
+    for run in found:
+        del run["training"]["train_seconds"]
+    return found
 
 
 @pytest.fixture(scope="module")

@@ -103,6 +103,12 @@ def test_resume_refuses_changed_text(copy, tmp_path, split):
         run_study(dataclasses.replace(copy, data={"notes": corpus}))
 
 
+def test_resume_refuses_the_work_of_another_release(copy, monkeypatch):
+    monkeypatch.setattr("hrope_hf.outputs.package_versions", lambda: {"hrope-hf": "99.0"})
+    with pytest.raises(ValueError, match="is now 99"):
+        run_study(copy)
+
+
 def test_a_run_trained_on_other_text_never_reaches_the_results(copy):
     path = copy.out / "notes/rand_axial/seed-3/analysis/results.json"
     record = json.loads(path.read_text())
@@ -110,6 +116,26 @@ def test_a_run_trained_on_other_text_never_reaches_the_results(copy):
     path.write_text(json.dumps(record))
     with pytest.raises(ValueError, match="changed while the study ran"):
         run_study(copy)
+
+
+def test_a_study_can_fine_tune_and_notices_another_starting_point(study, tmp_path, monkeypatch):
+    monkeypatch.setattr("hrope_hf.outputs.write_report", lambda results, out: out / "report.html")
+    start = shutil.copytree(study.out / "notes/hrope_axial/seed-3", tmp_path / "start")
+    settings = {
+        "max_steps": 1,
+        "context": 160,
+        "analyses": ["depth"],
+        "draws": 50,
+        "variants": ["rand_axial"],
+    }
+    config = StudyConfig(
+        **settings, preset="demo", out=tmp_path / "out", data=study.data, training={"from_checkpoint": start}
+    )
+    [run] = load_results(run_study(config)).runs
+    assert (run.variant, run.training["settings"]["from_checkpoint"]) == ("rand_axial", "start")
+    shutil.copy(start / "checkpoint-2/model.safetensors", start)
+    with pytest.raises(ValueError, match="the checkpoint for 'notes' has changed"):
+        run_study(dataclasses.replace(config, resume=True))
 
 
 def test_two_studies_cannot_share_a_folder(copy):
