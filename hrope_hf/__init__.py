@@ -3,10 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from .convert import convert
 from .model.configuration_hrope import HRopeConfig
+from .model.modeling_hrope import CLASSIFIERS as _CLASSIFIERS
 from .model.modeling_hrope import FAMILIES as _FAMILIES
 from .model.modeling_hrope import HRopeForCausalLM, HRopeModel
 from .model.tokenization_hrope import HRopeTokenizer
@@ -61,6 +68,8 @@ def _register() -> None:
         AutoModel.register(config_class, model_class.backbone_class, exist_ok=True)
         AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)
         AutoTokenizer.register(config_class, HRopeTokenizer, exist_ok=True)
+    for classifier in _CLASSIFIERS:
+        AutoModelForSequenceClassification.register(classifier.config_class, classifier, exist_ok=True)
 
 
 _register()

@@ -62,10 +62,12 @@ def run_command(command: str, arguments: Sequence[str]) -> int:
         # The reader, such as `head`, has what it wanted. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except USER_ERRORS as error:
+    except Exception as error:
         if os.environ.get("HROPE_DEBUG"):
             raise
-        print(f"hrope {command}: error: {error}", file=sys.stderr)
+        # Other libraries answer bad settings with errors of any type, whose text may not stand alone.
+        hint = f"{type(error).__name__}: {error}\nSet HROPE_DEBUG=1 to see where it came from."
+        print(f"hrope {command}: error: {error if isinstance(error, USER_ERRORS) else hint}", file=sys.stderr)
         return 1
     finally:
         if bars:

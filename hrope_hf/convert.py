@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from huggingface_hub import ModelCard
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import cached_file
 
 from .files import claim_folder, public_name, write_json
+from .loading import load_config, load_whole
 from .model.modeling_hrope import FAMILIES
 from .model.rotary import PARAGRAPH_ROW, HRopeRotary
 from .model.tokenization_hrope import HRopeTokenizer
@@ -51,11 +51,7 @@ def convert(
         raise ValueError(f"Unknown mode {mode!r}. Choose 'axial' or 'exact'.")
     is_live = isinstance(source, torch.nn.Module)
     name = source.config.name_or_path if is_live else str(source)
-    stock_config = (
-        source.config
-        if is_live
-        else AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    )
+    stock_config = source.config if is_live else load_config(name, revision)
     model_class = _family(stock_config)
     if tokenizer is None and not name:
         raise ValueError("This model wasn't loaded from a checkpoint, so pass its tokenizer: tokenizer=...")
@@ -79,14 +75,14 @@ def convert(
         source_metadata=_source_metadata(name, revision),
     )
 
-    stock = source if is_live else _load_stock(name, dtype, revision)
+    stock = source if is_live else load_whole(name, dtype=dtype, revision=revision)
     if not hasattr(stock, "lm_head"):
         raise ValueError(f"convert needs a causal language model, not a {type(stock).__name__}.")
     # A live source keeps its own tensors. Tied ones are copied once, and stay tied.
     weights = copy.deepcopy(stock.state_dict()) if is_live else stock.state_dict()
     weights.update(HRopeRotary(config).state_dict(prefix="model.rotary_emb."))
-    model = _checked(
-        model_class, None, config=config, state_dict=weights, dtype=stock.dtype if dtype == "auto" else dtype
+    model = load_whole(
+        None, model_class, config=config, state_dict=weights, dtype=stock.dtype if dtype == "auto" else dtype
     )
     model.generation_config = copy.deepcopy(stock.generation_config)
     model.to(stock.device).bind_tokenizer(tokenizer)
@@ -108,21 +104,6 @@ def _family(config: Any) -> Any:
     return FAMILIES[config.model_type]
 
 
-def _load_stock(name: str, dtype: torch.dtype | str, revision: str | None) -> Any:
-    return _checked(AutoModelForCausalLM, name, dtype=dtype, revision=revision, trust_remote_code=False)
-
-
-def _checked(model_class: Any, name: str | None, **options: Any) -> Any:
-    """Load a model, refusing the random weights that transformers would put in place of missing ones."""
-    model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(
-            f"The source lacks {len(missing)} weights of a causal language model, such as {missing[0]}. "
-            "Convert a complete model, with any adapter merged into it."
-        )
-    return model
-
-
 def _measure(tokenizer: Any, corpus: Any, rules: str | None) -> tuple[HRopeTokenizer, tuple[float, float]]:
     """The wrapped tokenizer, and the mean tokens in a paragraph and in a sentence."""
     if corpus is None:
@@ -132,6 +113,8 @@ def _measure(tokenizer: Any, corpus: Any, rules: str | None) -> tuple[HRopeToken
 
     split = "train" if data.has_splits(corpus) else None
     documents = data.load_corpus(corpus, split, max_documents=DENSITY_DOCUMENTS)
+    # The converted model is bound to the rules, so any boundaries of the corpus's own don't count.
+    documents = documents.select_columns(["id", "text"])
     tokenizer = HRopeTokenizer.wrap(tokenizer, rules=rules or data.choose_rules(documents))
     density = data.measure_density(data.iter_windows(documents, tokenizer, CONTEXT))
     if not math.isfinite(density.mean_paragraph_tokens):
@@ -221,11 +204,12 @@ def _measure_cost(config: ConvertConfig, model: Any, tokenizer: Any, documents: 
     from .training.metrics import evenly_spread, mean_loss
 
     context = min(config.context, model.config.max_position_embeddings)
+    documents = documents.select_columns(["id", "text"])
     windows = data.make_windows(documents, tokenizer, context)
     print(data.describe_corpus(documents, tokenizer.rules, data.measure_density(windows)))
     windows = evenly_spread(windows, config.max_eval_windows)
     # In float32: half precision's own error is larger than the cost being measured.
-    before = mean_loss(_load_stock(config.checkpoint, torch.float32, config.revision), windows)
+    before = mean_loss(load_whole(config.checkpoint, dtype=torch.float32, revision=config.revision), windows)
     after = mean_loss(copy.deepcopy(model).float(), windows)
     print(
         f"Loss over {after['tokens']:,} tokens: {before['token_loss']:.4f} nats before, "

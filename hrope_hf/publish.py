@@ -9,12 +9,15 @@ from typing import Any
 
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from .analysis import load_results
 from .files import claim_folder, read_json
+from .loading import load_hrope_config, load_whole
 from .report.model_card import RECORD_FILES, model_card
 
+# What an earlier push may have left, that would be taken for part of the new model. The history keeps it.
+STALE_FILES = ["adapter_*", "model*.safetensors*", *RECORD_FILES]
 UNPUBLISHED = "**These weights are not on the Hub.** This card was generated from a local run."
 
 
@@ -127,18 +130,8 @@ def _stage(folder: Path, stage: Path) -> Any:
 
 
 def _load(source: str | Path) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
-        source, trust_remote_code=False, output_loading_info=True
-    )
-    if not hasattr(model, "get_coordinates"):
-        raise ValueError(
-            f"{source} is a stock {model.config.model_type} model. Run `hrope convert` on it first."
-        )
-    if report["missing_keys"]:
-        raise ValueError(
-            f"{source} lacks {sorted(report['missing_keys'])[0]}. Publish a whole language model."
-        )
-    return model
+    load_hrope_config(source)
+    return load_whole(source)
 
 
 def _merged(adapter: Path, base: str | None) -> Any:
@@ -161,5 +154,10 @@ def _push(stage: Path, repo_id: str, private: bool) -> str:
         raise ValueError(
             f"{url.repo_id} already exists and is public. Make it private, or choose another name."
         )
-    api.upload_folder(repo_id=url.repo_id, folder_path=stage, commit_message="Publish with hrope_hf")
+    api.upload_folder(
+        repo_id=url.repo_id,
+        folder_path=stage,
+        commit_message="Publish with hrope_hf",
+        delete_patterns=STALE_FILES,
+    )
     return str(url)

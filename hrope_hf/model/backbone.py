@@ -46,9 +46,10 @@ def _offer_lora_defaults(model_type: str) -> None:
 class HRopeBackboneMixin:
     def __init__(self: Any, config: Any) -> None:
         config.check()
-        super().__init__(config)  # type: ignore[misc]
+        super().__init__(config)  # type: ignore[call-arg]
         self.rotary_emb = HRopeRotary(config)
         self.segmenter = SegmenterTables(config.segmenter_shape)
+        self._needs_structure = config.rotary_layout not in ("flat", "none")
         for layer in self.layers:
             layer.self_attn.register_forward_pre_hook(_use_rotation, with_kwargs=True)
         _offer_lora_defaults(config.model_type)
@@ -133,10 +134,6 @@ class HRopeBackboneMixin:
             attention_mask = None
         return {"padding_mask": attention_mask, "paragraph_ids": paragraph_ids, "sentence_ids": sentence_ids}
 
-    @property
-    def _needs_structure(self: Any) -> bool:
-        return self.config.rotary_layout not in ("flat", "none")
-
     @torch.compiler.disable
     def _locate(
         self: Any,
@@ -194,15 +191,13 @@ def _keep_documents_apart(
     position_ids: torch.Tensor, attention_mask: Any, use_cache: bool | None
 ) -> tuple[Any, bool | None]:
     """Drop a packed batch's mask of ones and default cache: either makes transformers ignore packing."""
-    restarts = (position_ids[:, 1:] == 0) & (position_ids[:, :-1] > 0)
+    restarts = position_ids[:, 1:] == 0
     if not restarts.any():
         return attention_mask, use_cache
     if attention_mask is None or (is_padding_mask(attention_mask) and attention_mask.all()):
         return None, False
-    if (
-        is_padding_mask(attention_mask)
-        and (restarts.to(attention_mask.device) & attention_mask[:, 1:].bool()).any()
-    ):
+    real = attention_mask.bool() if is_padding_mask(attention_mask) else None
+    if real is not None and (restarts.to(real.device) & real[:, 1:] & real[:, :-1]).any():
         logger.warning_once(
             "Packed documents attend to each other when the attention mask has padding. Leave the mask out."
         )

@@ -30,6 +30,7 @@ class SegmenterTables(nn.Module):
         self._segmenter: Segmenter | None = None
 
     def initialize(self) -> None:
+        self._segmenter = None
         if self.transitions is not None:
             init.zeros_(self.token_classes)
             init.constant_(self.transitions, EMPTY)

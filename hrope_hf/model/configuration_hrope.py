@@ -89,6 +89,7 @@ class HRopeConfigMixin:
                 "AutoConfig": f"configuration_hrope.{family}Config",
                 "AutoModel": f"modeling_hrope.{family}Model",
                 "AutoModelForCausalLM": f"modeling_hrope.{family}ForCausalLM",
+                "AutoModelForSequenceClassification": f"modeling_hrope.{family}ForSequenceClassification",
             }
         self.check()
 
@@ -149,6 +150,11 @@ class HRopeConfigMixin:
         self._check_rotary()
 
     def _check_rotary(self: Any) -> None:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(
+                f"num_attention_heads ({self.num_attention_heads}) must be a multiple of num_key_value_heads "
+                f"({self.num_key_value_heads})."
+            )
         rope_type = self.rope_parameters["rope_type"]
         if rope_type == "longrope" or "dynamic" in rope_type:
             raise ValueError(

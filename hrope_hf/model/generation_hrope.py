@@ -39,9 +39,23 @@ class HRopeGenerationMixin:
             # with the mask.
             mask = kwargs.get("attention_mask")
             if mask is not None and mask.shape[-1] > prompt.shape[1]:
-                for name in ID_NAMES:
-                    kwargs[name] = pad(kwargs[name], (mask.shape[-1] - prompt.shape[1], 0))
+                ids = [kwargs.pop(name) for name in ID_NAMES]
+                if not self._tokenized_apart(prompt, mask[:, -prompt.shape[1] :], ids):
+                    for name, values in zip(ID_NAMES, ids, strict=True):
+                        kwargs[name] = pad(values, (mask.shape[-1] - prompt.shape[1], 0))
         return super().generate(inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def _tokenized_apart(
+        self: Any, prompt: torch.Tensor, mask: torch.Tensor, ids: list[torch.Tensor]
+    ) -> bool:
+        """Whether the ids are the tokenizer's for these tokens alone, and so know nothing of the cache."""
+        segmenter = self.base_model.segmenter.get()
+        if segmenter is None or prompt.ndim != 2:
+            return False
+        return all(
+            segmenter.ids(tokens[real].tolist()) == (paragraphs[real].tolist(), sentences[real].tolist())
+            for tokens, real, paragraphs, sentences in zip(prompt, mask.bool(), *ids, strict=True)
+        )
 
     def prepare_inputs_for_generation(
         self,
@@ -69,7 +83,9 @@ class HRopeGenerationMixin:
     def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
         # A stock assistant would refuse the ids. An assistant only drafts, so it can do without them.
         model_kwargs = {name: value for name, value in model_kwargs.items() if name not in ID_NAMES}
-        return super()._get_candidate_generator(*args, model_kwargs=model_kwargs, **kwargs)  # type: ignore[misc]
+        return super()._get_candidate_generator(  # type: ignore[misc]
+            *args, model_kwargs=model_kwargs, **kwargs
+        )
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
         # Raised here because the forward pass would raise in a worker thread, out of the caller's sight.

@@ -10,15 +10,20 @@ from packaging.version import Version
 from torch import nn
 from transformers import (
     LlamaForCausalLM,
+    LlamaForSequenceClassification,
     LlamaModel,
     MistralForCausalLM,
+    MistralForSequenceClassification,
     MistralModel,
     PreTrainedModel,
     Qwen2ForCausalLM,
+    Qwen2ForSequenceClassification,
     Qwen2Model,
     Qwen3ForCausalLM,
+    Qwen3ForSequenceClassification,
     Qwen3Model,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .backbone import HRopeBackboneMixin
 from .binding import SegmenterTables
@@ -134,6 +139,7 @@ class HRopeMixin:
         return loaded
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.base_model.rotary_emb.check_definition(self.config)
         # Models built from one config object share it, and another of them may have been bound since.
         self.config.segmenter_shape = self.base_model.segmenter.shape
         return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
@@ -163,6 +169,8 @@ class HRopeCausalMixin(HRopeGenerationMixin, HRopeMixin):
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
+        # Trainer looks the class up here. If it is absent, label smoothing leaves the labels unshifted.
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(f"hrope:{type(self).__name__}", type(self).__name__)
 
     def forward(
         self,
@@ -198,6 +206,19 @@ class HRopeCausalMixin(HRopeGenerationMixin, HRopeMixin):
             coordinates=coordinates,
             **kwargs,
         )
+
+
+class HRopeClassifierMixin(HRopeMixin):
+    _auto_class = "AutoModelForSequenceClassification"
+    backbone_class: type
+
+    def __init__(self: Any, config: Any) -> None:
+        # The stock constructor goes through AutoModel, which a checkpoint's own code can't count on.
+        PreTrainedModel.__init__(self, config)
+        self.num_labels = config.num_labels
+        self.model = self.backbone_class(config)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
 
 
 class HRopeModel(HRopeBackboneMixin, HRopeMixin, LlamaModel):
@@ -244,6 +265,32 @@ class HRopeQwen3ForCausalLM(HRopeCausalMixin, Qwen3ForCausalLM):
     backbone_class = HRopeQwen3Model
 
 
+class HRopeForSequenceClassification(HRopeClassifierMixin, LlamaForSequenceClassification):
+    config_class = HRopeConfig
+    backbone_class = HRopeModel
+
+
+class HRopeMistralForSequenceClassification(HRopeClassifierMixin, MistralForSequenceClassification):
+    config_class = HRopeMistralConfig
+    backbone_class = HRopeMistralModel
+
+
+class HRopeQwen2ForSequenceClassification(HRopeClassifierMixin, Qwen2ForSequenceClassification):
+    config_class = HRopeQwen2Config
+    backbone_class = HRopeQwen2Model
+
+
+class HRopeQwen3ForSequenceClassification(HRopeClassifierMixin, Qwen3ForSequenceClassification):
+    config_class = HRopeQwen3Config
+    backbone_class = HRopeQwen3Model
+
+
+CLASSIFIERS: tuple[Any, ...] = (
+    HRopeForSequenceClassification,
+    HRopeMistralForSequenceClassification,
+    HRopeQwen2ForSequenceClassification,
+    HRopeQwen3ForSequenceClassification,
+)
 # The stock `model_type` that each language model is built on.
 FAMILIES: dict[str, Any] = {
     "llama": HRopeForCausalLM,

@@ -29,6 +29,16 @@ DEFINING_FIELDS = (
 # Only these keys of `rope_parameters` count, so a default that transformers adds later can't lock a
 # checkpoint.
 DEFINING_ROPE_KEYS = ("rope_type", "rope_theta", "factor")
+SCALING_KEYS = (
+    "original_max_position_embeddings",
+    "low_freq_factor",
+    "high_freq_factor",
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+)
 
 
 def _ladder(pairs: int, base: float) -> torch.Tensor:
@@ -73,7 +83,8 @@ def initial_momenta(config: Any) -> torch.Tensor:
 def _checksums(config: Any) -> list[int]:
     def canonical(value: Any) -> Any:
         if isinstance(value, dict):
-            return [canonical(value.get(key)) for key in DEFINING_ROPE_KEYS]
+            scaling = SCALING_KEYS if value["rope_type"] != "default" else ()
+            return [canonical(value.get(key)) for key in (*DEFINING_ROPE_KEYS, *scaling)]
         if isinstance(value, list | tuple):
             return [canonical(item) for item in value]
         return float(value) if isinstance(value, int) else value
@@ -117,16 +128,31 @@ class HRopeRotary(nn.Module):
 
     def check_definition(self, config: Any) -> None:
         """Raise if the config describes another M than the one that came with the weights."""
-        if self.definition.is_meta or not self.definition.any():
-            return  # Not loaded in this process: offloaded, or waiting for FSDP's broadcast.
-        pairs = zip(DEFINING_FIELDS, self.definition.tolist(), _checksums(config), strict=True)
-        changed = [name for name, saved, current in pairs if saved != current]
-        if changed:
+        if changed := self._differences(_checksums(config)):
             raise ValueError(
-                f"{', '.join(changed)} can't be changed when loading: the rotary matrix is saved with the "
-                "weights, so the change would have no effect. Load with the saved value, or "
-                "train a new model."
+                f"{changed} can't be changed once a model is built: the rotary matrix is saved with the "
+                "weights, so the change would have no effect. Keep the original value, or train a new model."
             )
+
+    def _differences(self, checksums: list[int]) -> str:
+        if self.definition.is_meta or not self.definition.any():
+            return ""  # Not loaded in this process: offloaded, or waiting for FSDP's broadcast.
+        pairs = zip(DEFINING_FIELDS, self.definition.tolist(), checksums, strict=True)
+        return ", ".join(name for name, own, other in pairs if own != other)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        incoming = state_dict.get(f"{prefix}definition")
+        if (
+            incoming is not None
+            and not incoming.is_meta
+            and (changed := self._differences(incoming.tolist()))
+        ):
+            raise ValueError(
+                f"These weights come from a model with another {changed}, and would replace this "
+                "model's rotary "
+                "matrix. To share the rest, leave out the keys with 'rotary_emb' and pass strict=False."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def matrix(self) -> torch.Tensor:
         """M [3, pairs]."""

@@ -78,7 +78,14 @@ class TrainConfig:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-        for name in ("learning_rate", "momenta_learning_rate", "ramp_to", "ramp_sentences_to", "seed"):
+        for name in (
+            "learning_rate",
+            "momenta_learning_rate",
+            "ramp_to",
+            "ramp_sentences_to",
+            "seed",
+            "weight_decay",
+        ):
             if not (getattr(self, name) or 0) >= 0:
                 raise ValueError(f"{name} can't be negative, and is {getattr(self, name)}.")
         if self.from_checkpoint is not None:

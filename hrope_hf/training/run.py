@@ -1,5 +1,6 @@
 """A training run, from a corpus to a checkpoint and its record."""
 
+import hashlib
 import json
 import math
 import shutil
@@ -8,9 +9,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..data import corpus_hash, describe_corpus, load_corpus, load_held_out, make_windows, measure_density
 from ..files import claim_folder, read_json, write_json
-from ..model.rotary import PARAGRAPH_ROW
+from ..model.rotary import PARAGRAPH_ROW, initial_momenta
 from .config import TrainConfig
 from .metrics import evenly_spread
 from .ramp import FrequencyRamp
@@ -50,8 +53,10 @@ def train(config: TrainConfig) -> Path:
         "settings": config.to_dict(),
         "data_hash": corpus_hash(documents),
         "held_out_hash": corpus_hash(held_out),
+        "start_hash": _folder_hash(config.from_checkpoint or config.tokenizer),
     }
     if _check_resume(out, plan):
+        say(f"The run in {out} is already finished.")
         return out
 
     with args.main_process_first():
@@ -65,8 +70,15 @@ def train(config: TrainConfig) -> Path:
     model = make_model(config, tokenizer, density.mean_paragraph_tokens)
     # A model of the user's own boundaries stays unbound, so that a tool that drops the ids fails.
     own_structure = not {"paragraph_starts", "sentence_starts"}.isdisjoint(documents.column_names)
+    if config.from_checkpoint and not (model.config.rules or own_structure or config.rules):
+        raise ValueError(
+            f"{config.from_checkpoint} is bound to no rules, as when it was trained on your "
+            "own boundaries. Give "
+            "a corpus with paragraph_starts or sentence_starts, or pass --rules to switch it to rules."
+        )
     model.bind_tokenizer(None if own_structure else tokenizer)
 
+    starting_turn = _fastest_turn(model)
     epochs = args.max_steps * config.batch_size / len(windows)
     say(
         f"Training {model.config.variant_name}: {model.num_parameters():,} parameters, "
@@ -86,8 +98,14 @@ def train(config: TrainConfig) -> Path:
     if args.should_save:
         out.mkdir(parents=True, exist_ok=True)
         write_json(out / PLAN_FILE, plan)
-    checkpoint = last_checkpoint(out)
-    outcome = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    try:
+        seconds = trainer.fit()
+    except Exception:
+        if args.should_save and last_checkpoint(out) is None:
+            (
+                out / PLAN_FILE
+            ).unlink()  # There is nothing to resume, so let corrected settings use the folder.
+        raise
     history = list(trainer.state.log_history)
     metrics = trainer.evaluate(held_out_windows.select_columns(COLUMNS))
     if not math.isfinite(metrics["eval_loss"]):
@@ -107,7 +125,8 @@ def train(config: TrainConfig) -> Path:
         "windows": len(windows),
         "density": {name: _finite(value) for name, value in vars(density).items()},
         "epochs": epochs,
-        "train_seconds": None if checkpoint else outcome.metrics["train_runtime"],
+        "train_seconds": seconds,
+        "starting_paragraph_turn": starting_turn,
         "fastest_paragraph_turn": fastest_turn,
         "train_history": _curve(history, "loss"),
         "held_out_history": _curve(history, "eval_loss"),
@@ -128,6 +147,18 @@ def train(config: TrainConfig) -> Path:
     return out
 
 
+def _folder_hash(source: str | Path | None) -> str | None:
+    """Tells apart local checkpoints of one name, such as a study's `seed-0` folders."""
+    if source is None or not Path(source).is_dir():
+        return None
+    digest = hashlib.sha256()
+    for pattern in ("config.json", "*.safetensors", "tokenizer.json"):
+        for path in sorted(Path(source).glob(pattern)):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
 def _check_resume(out: Path, plan: dict[str, Any]) -> bool:
     """Whether the folder holds this very run, finished. Raises if it holds another."""
     saved_file = next((out / name for name in (RECORD_FILE, PLAN_FILE) if (out / name).exists()), None)
@@ -136,6 +167,8 @@ def _check_resume(out: Path, plan: dict[str, Any]) -> bool:
             raise FileExistsError(f"{out} holds files, but no training run to resume. Choose another --out.")
         return False
     saved, settings = read_json(saved_file), json.loads(json.dumps(plan["settings"]))
+    if "record_version" not in saved:
+        raise FileExistsError(f"{saved_file} wasn't written by hrope train. Choose another --out.")
     changed = [
         f"{name} was {value!r} and is now {settings.get(name)!r}"
         for name, value in saved["settings"].items()
@@ -143,6 +176,8 @@ def _check_resume(out: Path, plan: dict[str, Any]) -> bool:
     ]
     if any(saved[name] != plan[name] for name in ("data_hash", "held_out_hash")):
         changed.append("the corpus has changed")
+    if saved.get("start_hash") != plan["start_hash"]:
+        changed.append("the checkpoint or tokenizer that it starts from has changed")
     if changed:
         raise ValueError(f"Can't resume {out}: {'; '.join(changed)}. Restore that, or choose another --out.")
     return saved_file.name == RECORD_FILE
@@ -160,8 +195,12 @@ def _finish(out: Path, record: dict[str, Any], *, keep_checkpoints: bool) -> Non
 def _ramps(config: TrainConfig, model: Any) -> list[FrequencyRamp]:
     paragraph = config.ramp_to
     if paragraph is None and model.config.conversion == "axial" and _fastest_turn(model) < DEFAULT_RAMP:
-        paragraph = DEFAULT_RAMP
+        # Only the first time. A later run keeps the target that an earlier one chose.
+        is_untouched = torch.allclose(model.get_momenta(), initial_momenta(model.config))
+        paragraph = DEFAULT_RAMP if is_untouched else None
     if not paragraph and not config.ramp_sentences_to:
+        if config.ramp_steps:
+            raise ValueError("ramp_steps is set, but there is no ramp. Pass --ramp-to as well.")
         return []
     return [
         FrequencyRamp(

@@ -2,18 +2,29 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TokenizersBackend, set_seed
+from transformers import AutoTokenizer, TokenizersBackend, set_seed
 
 from ..data import choose_rules
+from ..loading import load_hrope_config, load_whole
 from ..model.configuration_hrope import HRopeConfig, variant_fields
 from ..model.modeling_hrope import HRopeForCausalLM
 from ..model.tokenization_hrope import HRopeTokenizer
 from .config import SHAPE_FIELDS, TrainConfig
 
+FIXED_BY_WEIGHTS = {
+    *SHAPE_FIELDS,
+    "head_dim",
+    "intermediate_size",
+    "num_key_value_heads",
+    "rope_theta",
+    "tie_word_embeddings",
+    "vocab_size",
+}
 END_OF_TEXT, PADDING = "<|endoftext|>", "<|padding|>"
 
 
@@ -39,12 +50,7 @@ def train_bpe(documents: Any, vocab_size: int) -> TokenizersBackend:
 
 def make_tokenizer(config: TrainConfig, documents: Any) -> Any:
     if config.from_checkpoint is not None:
-        source = AutoConfig.from_pretrained(config.from_checkpoint, trust_remote_code=False)
-        if not hasattr(source, "rotary_layout"):
-            raise ValueError(
-                f"{config.from_checkpoint} is a stock {source.model_type} model. Run `hrope "
-                "convert` on it first."
-            )
+        load_hrope_config(config.from_checkpoint)
         tokenizer = AutoTokenizer.from_pretrained(config.from_checkpoint, trust_remote_code=False)
         if config.rules in (None, getattr(tokenizer, "rules", None)) and hasattr(tokenizer, "rules"):
             return tokenizer
@@ -70,13 +76,9 @@ def make_model(config: TrainConfig, tokenizer: Any, mean_paragraph_tokens: float
 
     set_seed(config.seed)
     if config.from_checkpoint is not None:
-        saved = AutoConfig.from_pretrained(config.from_checkpoint, trust_remote_code=False)
-        _check_fields(config.model, type(saved))
-        model = AutoModelForCausalLM.from_pretrained(
-            config.from_checkpoint, dtype=torch.float32, trust_remote_code=False, **fields
-        )
+        model = _load_model(config, fields)
     else:
-        _check_fields(config.model, HRopeConfig)
+        _check_fields(config.model.keys() - {"rope_theta"}, HRopeConfig)
         model = HRopeForCausalLM(HRopeConfig(**{**_shape(config, tokenizer), **fields}))
 
     if config.context > model.config.max_position_embeddings:
@@ -85,12 +87,31 @@ def make_model(config: TrainConfig, tokenizer: Any, mean_paragraph_tokens: float
             f"{model.config.max_position_embeddings}. "
             "Lower --context."
         )
+    if model.config.paragraph_source != "text" and not model.config.has_paragraph_channel:
+        raise ValueError(
+            f"{model.config.variant_name} has no paragraph channel. Leave out --paragraph-source."
+        )
     if model.config.paragraph_source != "text" and "mean_paragraph_tokens" not in fields:
         raise ValueError(
             f"No window holds a paragraph boundary under the {tokenizer.rules!r} rules, so a control has no "
             "density to match. If each line is a paragraph, pass --rules lines."
         )
     return model
+
+
+def _load_model(config: TrainConfig, fields: dict[str, Any]) -> Any:
+    assert config.from_checkpoint is not None
+    saved = load_hrope_config(config.from_checkpoint)
+    if fixed := sorted(config.model.keys() & FIXED_BY_WEIGHTS):
+        raise ValueError(f"The checkpoint fixes {', '.join(fixed)}. Leave that out when fine-tuning.")
+    _check_fields(config.model, type(saved))
+    if fields.get("rotary_layout", saved.rotary_layout) != saved.rotary_layout:
+        raise ValueError(
+            f"The checkpoint is {saved.variant_name}, and {config.variant} has another rotary "
+            "matrix. Leave out "
+            "--variant. For a control of this checkpoint, pass --paragraph-source random or periodic."
+        )
+    return load_whole(config.from_checkpoint, dtype=torch.float32, **fields)
 
 
 def _shape(config: TrainConfig, tokenizer: Any) -> dict[str, Any]:
@@ -113,8 +134,8 @@ def _shape(config: TrainConfig, tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def _check_fields(fields: dict[str, Any], config_class: type) -> None:
+def _check_fields(names: Iterable[str], config_class: type) -> None:
     """A config takes any keyword without complaint, so a misspelt one would silently do nothing."""
-    known = {item.name for item in dataclasses.fields(config_class)} | {"rope_theta", "attn_implementation"}
-    if unknown := sorted(fields.keys() - known):
+    known = {item.name for item in dataclasses.fields(config_class)} | {"attn_implementation"}
+    if unknown := sorted(set(names) - known):
         raise ValueError(f"{config_class.__name__} has no field {', '.join(unknown)}. Check its spelling.")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import RandomSampler
-from transformers import ProgressCallback, Trainer, TrainingArguments
+from transformers import ProgressCallback, Trainer, TrainerState, TrainingArguments
 
 from .config import TrainConfig
 from .metrics import IGNORE, score, window_sums
@@ -22,6 +22,10 @@ REFUSED_ARGUMENTS = {
     "num_train_epochs": "A run's length is --max-steps; it prints the epochs that this makes.",
     "resume_from_checkpoint": "Use --resume.",
     "hub_token": "Settings are saved with the run. Log in with `hf auth login`, or set HF_TOKEN.",
+    **dict.fromkeys(
+        ("save_only_model", "ignore_data_skip"), "A resumed run would differ from an unbroken one."
+    ),
+    **dict.fromkeys(("dataloader_drop_last", "prediction_loss_only"), "It would spoil the held-out loss."),
     "auto_find_batch_size": "It would change the batch size. Lower --per-device-train-batch-size.",
 }
 
@@ -130,6 +134,20 @@ class HRopeTrainer(Trainer):
         self.momenta_learning_rate = momenta_learning_rate
         if self.pop_callback(ProgressCallback):
             self.add_callback(LossBar)
+
+    def fit(self) -> float | None:
+        """Train, from the newest checkpoint if there is one. Returns the seconds taken, if unbroken."""
+        checkpoint = last_checkpoint(Path(self.args.output_dir))
+        if checkpoint is None:
+            return self.train().metrics["train_runtime"]
+        state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+        if state.global_step < self.args.max_steps:
+            self.train(resume_from_checkpoint=str(checkpoint))
+        else:
+            # Trainer would take one step past the end.
+            self._load_from_checkpoint(str(checkpoint))
+            self.state = state
+        return None
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         dataset = self.train_dataset if train_dataset is None else train_dataset

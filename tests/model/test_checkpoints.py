@@ -13,6 +13,7 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     LlamaConfig,
     LlamaForCausalLM,
@@ -176,3 +177,21 @@ def test_the_released_checkpoint_still_gives_its_ids_and_logits():
         assert_close(
             model(encoding.input_ids).logits[:, -4:], expected[f"{source}.logits"], atol=1e-4, rtol=0
         )
+
+
+def test_a_live_model_keeps_the_matrix_that_its_config_describes(tokenizer, tmp_path):
+    flat, axial = tiny_model(tokenizer, "flat"), tiny_model(tokenizer)
+    with pytest.raises(ValueError, match="another rotary_layout"):
+        flat.load_state_dict(axial.state_dict())
+    axial.config.rotary_layout = "flat"
+    with pytest.raises(ValueError, match="rotary_layout can't be changed"):
+        axial.save_pretrained(tmp_path)
+
+
+def test_a_classifier_reads_the_backbones_last_real_token(saved, tokenizer, tmp_path):
+    options = {"num_labels": 3, "pad_token_id": tokenizer.pad_token_id}
+    AutoModelForSequenceClassification.from_pretrained(saved, **options).save_pretrained(tmp_path)
+    classifier = AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    batch = tokenizer([prose(1, 2), prose(2)], padding=True, return_tensors="pt")
+    last = tiny_model(tokenizer).model(**tokenizer(prose(1, 2), return_tensors="pt")).last_hidden_state[0, -1]
+    assert_close(classifier(**batch).logits[0], classifier.score(last), atol=1e-4, rtol=0)

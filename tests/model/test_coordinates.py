@@ -6,7 +6,7 @@ from support import SETTINGS, prose, tiny_model
 from torch.testing import assert_close
 from transformers import DataCollatorWithFlattening
 
-TEXTS = [prose(1, 4) + "\n\n", prose(2, 2), prose(3, 3)]
+TEXTS = ["A", prose(1, 4) + "\n\n", prose(2, 2), prose(3, 3)]
 
 
 @pytest.mark.parametrize(("variant", "indexing"), SETTINGS)

@@ -188,3 +188,15 @@ def test_what_cannot_be_supported_raises(tokenizer):
     for message, call in calls:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("prefix", ["The old bird walks.\n\n", prose(1, 2) + "\n\n"])
+@torch.no_grad()
+def test_a_continuation_that_was_tokenized_apart_goes_on_from_the_cache(tokenizer, prefix):
+    model = tiny_model(tokenizer)
+    first, second = (tokenizer(text, return_tensors="pt") for text in (prefix, "A river. The"))
+    whole = torch.cat([first.input_ids, second.input_ids], dim=1)
+    second["attention_mask"] = torch.ones_like(whole)
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(**second, cache=model(**first).cache, **options)
+    assert_close(output.logits[0], model(whole).logits[:, -1], **CLOSE)

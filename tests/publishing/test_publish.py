@@ -72,12 +72,12 @@ print(json.dumps(logits))
 
 
 @pytest.mark.slow
-def test_every_way_of_pushing(tokenizer, documents, tmp_path):
+def test_every_way_of_pushing(tokenizer, tmp_path):
     source, work, corpus = tmp_path / "source", tmp_path / "work", tmp_path / "corpus.jsonl"
     LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer))).save_pretrained(source)
     tokenizer.save_pretrained(source)
     (source / "README.md").write_text("---\nlicense: apache-2.0\n---\nA model.")
-    corpus.write_text("\n".join(json.dumps({"text": text}) for text in documents))
+    corpus.write_text("\n".join(json.dumps({"text": prose(seed)}) for seed in range(120)))
     work.mkdir()
     folders = {
         "me/direct": "converted",
@@ -90,6 +90,7 @@ def test_every_way_of_pushing(tokenizer, documents, tmp_path):
     }
     with Hub() as hub:
         hub.add("maker/source", source)
+        hub.repos["me/merged"] = {"adapter_config.json": b"{}"}  # Left by an earlier push.
         log = run_python("-c", PUSH, corpus, prose(1), env=hub.environment(work / "home"), cwd=work)
         loaded = run_python("-c", LOAD, prose(1), *folders, env=hub.environment(tmp_path / "reader"))
 

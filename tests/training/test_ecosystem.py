@@ -139,3 +139,13 @@ def test_compiled_decoding_with_a_static_cache(tokenizer):
     assert_close(
         output.logits, model.generate(**inputs, use_cache=False, **options).logits, atol=2e-4, rtol=0
     )
+
+
+def test_label_smoothing_scores_the_next_token(tokenizer, tmp_path):
+    model, row = tiny_model(tokenizer), dict(tokenizer(TEXTS[0]))
+    input_ids = torch.tensor(row["input_ids"])
+    logits = model(input_ids[None]).logits[0]
+    expected = torch.nn.functional.cross_entropy(logits[:-1], input_ids[1:], label_smoothing=0.1).item()
+    assert fit(model, tokenizer, tmp_path, [row], label_smoothing_factor=0.1) == pytest.approx(
+        expected, abs=1e-4
+    )

@@ -7,12 +7,12 @@ import pytest
 import torch
 from datasets import Dataset
 from safetensors.torch import load_file
-from support import TINY_RUN, VARIANTS, prose
+from support import SHAPE, TINY_RUN, VARIANTS, prose, special_ids
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from _hrope_launcher import main
-from hrope_hf import TrainConfig, train
+from hrope_hf import TrainConfig, convert, train
 from hrope_hf.data import load_held_out, make_windows
 from hrope_hf.training.trainer import HRopeTrainer
 
@@ -167,8 +167,18 @@ def test_fine_tuning_ramps_geometrically_and_can_change_the_control(run):
             weights(folder / name)["model.rotary_emb.momenta"], start * torch.tensor([[factor], [1], [1]])
         )
     assert record(folder)["variant"] == "rand_axial"
-    with pytest.raises(ValueError, match="rotary_layout can't be changed"):
+    with pytest.raises(ValueError, match="another rotary matrix"):
         run("flat", from_checkpoint=base, variant="flat")
+    namesake = run("other/base", max_steps=1)
+    with pytest.raises(ValueError, match="that it starts from has changed"):
+        run(
+            from_checkpoint=namesake,
+            variant="rand_axial",
+            ramp_to=1.0,
+            ramp_steps=4,
+            save_steps=2,
+            resume=True,
+        )
 
 
 def test_a_learned_matrix_has_its_own_rate(run):
@@ -185,6 +195,8 @@ def test_own_boundaries_reach_training_and_leave_the_model_unbound(run, document
     assert record(folder)["density"]["paragraphs"] == 2 * record(folder)["documents"]
     with pytest.raises(ValueError, match="bind_tokenizer"):
         AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[5, 6]]))
+    with pytest.raises(ValueError, match="bound to no rules"):
+        run("tuned", from_checkpoint=folder)
 
 
 def test_the_command_takes_a_config_file_and_trainer_flags(corpus, tmp_path):
@@ -208,6 +220,8 @@ def test_the_command_takes_a_config_file_and_trainer_flags(corpus, tmp_path):
         (["--model", "hiden_act=gelu"], "no field hiden_act"),
         (["--variant", "flat", "--ramp-to", "1"], "no fixed ladder"),
         (["--from", "somewhere"], "The checkpoint fixes"),
+        (["--save_only_model"], "resumed run would differ"),
+        (["--model", "hidden_act=foo"], "KeyError: 'foo'"),
         (["--config", "missing.yaml"], "missing.yaml"),
     ],
 )
@@ -224,3 +238,32 @@ def test_corpora_that_cannot_be_trained_on(run):
         run(data=[])
     with pytest.raises(ValueError, match="no density to match"):
         run(data=[prose(seed, 1) for seed in range(40)], variant="rand_axial")
+
+
+def test_a_kill_during_the_final_score_adds_no_step(run, monkeypatch):
+    fields = {"trainer": {"lr_scheduler_type": "constant"}}
+    expected = run("unbroken", **fields)
+
+    def kill(*args, **kwargs):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("hrope_hf.training.run._finish", kill)
+    with pytest.raises(KeyboardInterrupt):
+        run(**fields)
+    folder = run(resume=True, **fields)
+    assert_close(weights(folder), weights(expected), atol=0, rtol=0)
+    assert record(folder) == {**record(expected), "train_seconds": None}
+
+
+def test_a_converted_model_is_ramped_by_default_only_once(run, tokenizer, tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e5}
+    stock = LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer), rope_parameters=rope))
+    for part in convert(stock, tokenizer=tokenizer):
+        part.save_pretrained(tmp_path / "converted")
+    default = run("default", from_checkpoint=tmp_path / "converted", max_steps=2)
+    chosen = run("chosen", from_checkpoint=tmp_path / "converted", max_steps=2, ramp_to=0.02)
+    again = run("again", from_checkpoint=chosen, max_steps=2)
+    assert [record(folder)["fastest_paragraph_turn"] for folder in (default, again)] == pytest.approx(
+        [0.1, 0.02]
+    )
