@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 from planted import brute_force, eager_attention, varied_prose
-from support import tiny_model
+from support import SHAPE, special_ids, tiny_model
+from transformers import Gemma2Config, Gemma2Model
 
 from hrope_hf.analysis import compare, compression_depth, estimate_depth, run_analyses
 from hrope_hf.data import iter_windows, load_corpus
@@ -83,6 +84,25 @@ def test_depth_by_layer_and_head(tokenizer, baseline):
     np.testing.assert_allclose(result.head_depths, heads, atol=1e-4)
     np.testing.assert_allclose(result.layer_depths, layers, atol=1e-4)
     assert result.depth == pytest.approx(reference(maps, **options).depth, abs=1e-5)
+
+
+def test_a_sliding_window_head_is_measured_on_what_it_can_see(tokenizer):
+    torch.manual_seed(0)
+    model = Gemma2Model(
+        Gemma2Config(**SHAPE, **special_ids(tokenizer), head_dim=16, sliding_window=30)
+    ).eval()
+    result = compression_depth(model, CORPUS, tokenizer=tokenizer, by_head=True, max_displacement=2, **QUICK)
+    maps = [
+        (
+            row["document_id"],
+            eager_attention(model, input_ids=torch.tensor([row["input_ids"]])),
+            row["paragraph_ids"],
+        )
+        for row in iter_windows(load_corpus(CORPUS), tokenizer, QUICK["context"])
+    ]
+    sliding, full = (reference(maps, lambda a, i=i: a[i, 0, 1], max_displacement=2) for i in (0, 1))
+    assert sliding.sums[0].distances.max() < 30 < full.sums[0].distances.max()
+    assert [row[1] for row in result.head_depths] == pytest.approx([sliding.depth, full.depth], abs=1e-4)
 
 
 def test_the_corpus_own_structure_is_used(tokenizer):
