@@ -28,6 +28,7 @@ from .data import (
     measure_density,
 )
 from .files import public_name, read_json
+from .flags import option
 from .measuring import (
     PER_ANALYSIS,
     MeasuringConfig,
@@ -35,7 +36,6 @@ from .measuring import (
     measure,
     measure_steps,
     move_corpus_results,
-    option,
     saved_steps,
     without_corpus_analyses,
 )

@@ -14,6 +14,11 @@ import yaml
 SCALARS = (bool, int, float, str)
 
 
+def option(help: str, default: Any = None, **metadata: Any) -> Any:
+    """A config field that becomes a flag. `flag=` renames it, and `alias=` adds a second name."""
+    return dataclasses.field(default=default, metadata={"help": help, **metadata})
+
+
 class _Loader(yaml.SafeLoader):
     """Reads 3e-4 as a number, as JSON and YAML 1.2 do. PyYAML alone takes it for text."""
 

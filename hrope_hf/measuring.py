@@ -15,6 +15,7 @@ from .analysis.settings import Settings
 from .analysis.storage import RESULTS_FILE
 from .analysis.sweeps import processes
 from .files import public_name
+from .flags import option
 
 PER_ANALYSIS = ("analyses", "options", "window_limits")
 _SAME_NAME = (
@@ -33,11 +34,6 @@ _SAME_NAME = (
 _NOT_RECORDED = ("out", "resume", "dry_run", "workers", "progress", "trust_remote_code")
 # These read no model, so one run on each corpus is enough.
 _OF_THE_CORPUS = ("corpus_statistics",)
-
-
-def option(help: str, default: Any = None) -> Any:
-    """A config field that becomes a flag."""
-    return field(default=default, metadata={"help": help})
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,8 @@ from typing import Any
 
 from .analysis.settings import Settings
 from .files import public_name
-from .measuring import MeasuringConfig, check_list, option
+from .flags import option
+from .measuring import MeasuringConfig, check_list
 from .model.configuration_hrope import variant_fields
 from .training import TrainConfig
 
@@ -51,7 +52,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_windows_per_document": 4,
         "window_limits": {"depth": 16},
         # A run takes 80,000 windows, and a document gives at least one: the other 8 million stay on the Hub.
-        "per_corpus": {"openwebtext": {"streaming": True, "max_documents": 80_000, "max_eval_windows": 2000}},
+        "per_corpus": {
+            "openwebtext": {
+                "streaming": True,
+                "max_documents": 80_000,
+                "max_held_out_documents": 2000,
+                "max_eval_windows": 2000,
+            }
+        },
     },
 }
 

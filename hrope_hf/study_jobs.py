@@ -16,7 +16,7 @@ import torch
 from .analysis import Results, Run, load_results
 from .files import read_json
 from .measuring import measure, measure_steps
-from .study_plan import Job, read_held_out
+from .study_plan import Job
 from .training import TrainConfig, train
 from .training.run import RECORD_FILE
 
@@ -156,7 +156,7 @@ def _work() -> None:
 
     threading.Thread(target=leave_with_the_study, daemon=True).start()
     try:
-        run_job(job, read_held_out(job.training))
+        run_job(job, job.training.read_held_out())
     except (ValueError, OSError) as error:
         print("\n" + " ".join(str(error).split()))
         sys.exit(_USER_ERROR)

@@ -12,7 +12,7 @@ import torch
 from .analysis.intervals import MIN_DOCUMENTS
 from .analysis.loading import model_hash, select_documents
 from .analysis.settings import Settings
-from .data import corpus_hash, load_corpus, load_held_out, make_windows, measure_density
+from .data import corpus_hash, make_windows, measure_density
 from .files import public_name
 from .measuring import without_corpus_analyses
 from .model.configuration_hrope import HRopeConfig
@@ -86,19 +86,12 @@ def make_jobs(config: StudyConfig) -> list[Job]:
     return jobs
 
 
-def read_held_out(training: TrainConfig) -> Any:
-    """The documents that `training` is scored on, and never sees."""
-    return load_held_out(training.data, **_reading(training))
-
-
 def check_corpus(jobs: Sequence[Job]) -> tuple[Any, dict[str, str]]:
     """Raise now whatever would stop one corpus's runs later. Gives its held-out text, and inputs' hashes."""
     training, analysis, corpus = jobs[0].training, jobs[0].analysis, jobs[0].corpus
     assert training.context is not None
-    held_out = read_held_out(training)
-    digest = data_hash(
-        corpus_hash(load_corpus(training.data, "train", **_reading(training))), corpus_hash(held_out)
-    )
+    held_out = training.read_held_out()
+    digest = data_hash(corpus_hash(training.read_training()), corpus_hash(held_out))
 
     sample, _ = select_documents(
         held_out, Settings(max_documents=analysis["max_documents"], seed=analysis["seed"])
@@ -137,11 +130,6 @@ def check_corpus(jobs: Sequence[Job]) -> tuple[Any, dict[str, str]]:
 
 def data_hash(training_hash: str, held_out_hash: str) -> str:
     return f"{training_hash}-{held_out_hash}"
-
-
-def _reading(training: TrainConfig) -> dict[str, Any]:
-    same = {name: getattr(training, name) for name in ("text_column", "streaming", "max_documents")}
-    return {**same, "config": training.data_config}
 
 
 def describe_plan(config: StudyConfig, jobs: Sequence[Job]) -> str:

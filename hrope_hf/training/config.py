@@ -5,18 +5,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..data import load_corpus, load_held_out
 from ..files import public_name
+from ..flags import option
 from ..model.configuration_hrope import check_choice, variant_fields
 from .presets import FINE_TUNING, SIZES
 
 # What a checkpoint fixes, and `from_checkpoint` therefore excludes.
 SHAPE_FIELDS = ("num_hidden_layers", "num_attention_heads", "hidden_size")
 FROM_SCRATCH_FIELDS = (*SHAPE_FIELDS, "preset", "tokenizer", "vocab_size", "paragraph_top_frequency")
-COUNTS = (*SHAPE_FIELDS, "batch_size", "max_steps", "ramp_steps", "save_steps", "max_eval_windows")
-
-
-def _option(help: str, default: Any = None, **metadata: Any) -> Any:
-    return field(default=default, metadata={"help": help, **metadata})
+COUNTS = (
+    *SHAPE_FIELDS,
+    "batch_size",
+    "max_steps",
+    "ramp_steps",
+    "save_steps",
+    "max_eval_windows",
+    "max_held_out_documents",
+)
 
 
 @dataclass(kw_only=True)
@@ -25,43 +31,44 @@ class TrainConfig:
 
     data: Any = field(metadata={"help": "a file, a folder, a Hub dataset or python-stdlib"})
     out: str | Path = field(metadata={"help": "the folder for the checkpoint"})
-    variant: str | None = _option("hrope_axial (the default), rand_axial, flat, ...")
-    from_checkpoint: str | Path | None = _option("fine-tune this hRoPE checkpoint", flag="--from")
-    preset: str | None = _option("size and schedule: demo, small (the default) or paper")
-    seed: int = _option("seeds the weights, the data order and the random control", 0)
-    resume: bool = _option("continue an interrupted run in the same folder", False)
+    variant: str | None = option("hrope_axial (the default), rand_axial, flat, ...")
+    from_checkpoint: str | Path | None = option("fine-tune this hRoPE checkpoint", flag="--from")
+    preset: str | None = option("size and schedule: demo, small (the default) or paper")
+    seed: int = option("seeds the weights, the data order and the random control", 0)
+    resume: bool = option("continue an interrupted run in the same folder", False)
 
-    text_column: str | None = _option("the column that holds the text")
-    data_config: str | None = _option("the config of a Hub dataset")
-    streaming: bool = _option("stream a Hub dataset, and don't download it whole", False)
-    max_documents: int | None = _option("read at most this many documents of each split")
-    rules: str | None = _option("prose, lines or code; by default chosen from the corpus")
-    tokenizer: str | Path | None = _option("a tokenizer's name or folder; by default a BPE is trained")
-    vocab_size: int | None = _option("the size of the BPE to train")
+    text_column: str | None = option("the column that holds the text")
+    data_config: str | None = option("the config of a Hub dataset")
+    streaming: bool = option("stream a Hub dataset, and don't download it whole", False)
+    max_documents: int | None = option("read at most this many documents of each split")
+    max_held_out_documents: int | None = option("a separate limit for the held-out split")
+    rules: str | None = option("prose, lines or code; by default chosen from the corpus")
+    tokenizer: str | Path | None = option("a tokenizer's name or folder; by default a BPE is trained")
+    vocab_size: int | None = option("the size of the BPE to train")
 
-    num_hidden_layers: int | None = _option("layers")
-    num_attention_heads: int | None = _option("heads")
-    hidden_size: int | None = _option("width")
-    indexing: str | None = _option("running (the default) or nested")
-    paragraph_source: str | None = _option("text, random or periodic, in place of the variant's")
-    paragraph_top_frequency: float | None = _option("the fastest paragraph pair, in radians per paragraph")
+    num_hidden_layers: int | None = option("layers")
+    num_attention_heads: int | None = option("heads")
+    hidden_size: int | None = option("width")
+    indexing: str | None = option("running (the default) or nested")
+    paragraph_source: str | None = option("text, random or periodic, in place of the variant's")
+    paragraph_top_frequency: float | None = option("the fastest paragraph pair, in radians per paragraph")
     model: dict[str, Any] = field(default_factory=dict, metadata={"help": "any other HRopeConfig field"})
 
-    context: int | None = _option("tokens in a window")
-    batch_size: int | None = _option("windows in a step, over all devices and accumulation")
-    max_steps: int | None = _option("optimizer steps")
-    learning_rate: float | None = _option("the peak rate, before cosine decay")
-    warmup_steps: int | None = _option("steps of linear warm-up")
-    weight_decay: float = _option("AdamW's weight decay", 0.1)
-    momenta_learning_rate: float = _option("the peak rate of a learned rotary matrix", 3e-3)
-    ramp_to: float | None = _option(
+    context: int | None = option("tokens in a window")
+    batch_size: int | None = option("windows in a step, over all devices and accumulation")
+    max_steps: int | None = option("optimizer steps")
+    learning_rate: float | None = option("the peak rate, before cosine decay")
+    warmup_steps: int | None = option("steps of linear warm-up")
+    weight_decay: float = option("AdamW's weight decay", 0.1)
+    momenta_learning_rate: float = option("the peak rate of a learned rotary matrix", 3e-3)
+    ramp_to: float | None = option(
         "ramp the fastest paragraph pair to this many radians per paragraph; by default 0.1 for a model "
         "converted in axial mode, and 0 means no ramp"
     )
-    ramp_sentences_to: float | None = _option("ramp the fastest sentence pair too, to this many radians")
-    ramp_steps: int | None = _option("the length of the ramp; by default half of the run")
-    save_steps: int | None = _option("keep a checkpoint every this many steps")
-    max_eval_windows: int | None = _option("score at most this many held-out windows, evenly spread")
+    ramp_sentences_to: float | None = option("ramp the fastest sentence pair too, to this many radians")
+    ramp_steps: int | None = option("the length of the ramp; by default half of the run")
+    save_steps: int | None = option("keep a checkpoint every this many steps")
+    max_eval_windows: int | None = option("score at most this many held-out windows, evenly spread")
     trainer: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "any other TrainingArguments field"}
     )
@@ -108,6 +115,22 @@ class TrainConfig:
         return dataclasses.replace(
             self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
         )
+
+    def read_training(self) -> Any:
+        """The documents to train on."""
+        return load_corpus(self.data, "train", **self._reading(self.max_documents))
+
+    def read_held_out(self) -> Any:
+        """The documents that the run is scored on, and never sees."""
+        return load_held_out(self.data, **self._reading(self.max_held_out_documents or self.max_documents))
+
+    def _reading(self, limit: int | None) -> dict[str, Any]:
+        return {
+            "text_column": self.text_column,
+            "config": self.data_config,
+            "streaming": self.streaming,
+            "max_documents": limit,
+        }
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that decide the result, with no local paths."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..data import corpus_hash, describe_corpus, load_corpus, load_held_out, make_windows, measure_density
+from ..data import corpus_hash, describe_corpus, make_windows, measure_density
 from ..files import claim_folder, read_json, write_json
 from ..model.rotary import PARAGRAPH_ROW, initial_momenta
 from .config import TrainConfig
@@ -41,13 +41,8 @@ def train(config: TrainConfig) -> Path:
     args = training_arguments(config)
     say: Callable[..., None] = print if args.process_index == 0 else lambda *_, **__: None
 
-    reading: dict[str, Any] = {"text_column": config.text_column, "config": config.data_config}
-    reading.update(streaming=config.streaming, max_documents=config.max_documents)
     with args.main_process_first():
-        documents, held_out = (
-            load_corpus(config.data, "train", **reading),
-            load_held_out(config.data, **reading),
-        )
+        documents, held_out = config.read_training(), config.read_held_out()
     plan = {
         "record_version": RECORD_VERSION,
         "settings": config.to_dict(),
