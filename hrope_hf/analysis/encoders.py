@@ -53,12 +53,17 @@ def token_limit(subject: Subject) -> int:
 
 
 def ordinary_tokens(subject: Subject, window: Window) -> np.ndarray:
-    """Which tokens are not special ones, bool [T]."""
+    """Which tokens to measure, bool [T]: neither special ones, nor a causal model's first.
+
+    That one is the attention sink. Its states are so unlike any other's that it would sway a mean by itself.
+    """
     if "special_ids" not in subject.shared:
         tokenizer = subject.tokenizer
         added = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
         subject.shared["special_ids"] = np.array([*tokenizer.all_special_ids, *added], np.int64)
-    return ~np.isin(window.input_ids, subject.shared["special_ids"])
+    ordinary = ~np.isin(window.input_ids, subject.shared["special_ids"])
+    ordinary[:1] &= not subject.is_causal
+    return ordinary
 
 
 def _window(subject: Subject, tokens: Sequence[int], paragraphs: Any, sentences: Any) -> Window:

@@ -12,6 +12,7 @@ _FAMILIES = {
     "albert": {"intermediate_size": 48, "embedding_size": 8},
     "gpt2": {},
     "bloom": {},
+    "falcon": {},
     "gptj": {"rotary_dim": 8},
     "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
     "t5": {"d_ff": 48, "d_kv": 16},

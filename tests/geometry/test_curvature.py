@@ -9,7 +9,6 @@ from hrope_hf.data import iter_windows, load_corpus
 
 CORPUS = [prose(seed, paragraphs=3) for seed in range(10)]
 QUICK = {"draws": 200, "progress": False}
-pytestmark = pytest.mark.filterwarnings("ignore:This tokenizer discards")
 
 
 @torch.no_grad()
@@ -19,10 +18,10 @@ def states_of(model, ids):
 
 
 def causal_states(model, tokenizer):
-    """The states of every token but the end-of-text ones, and their paragraph ids."""
+    """The states of every token but each window's first and last, and their paragraph ids."""
     windows = list(iter_windows(load_corpus(CORPUS), tokenizer, 512, add_eos=False))
-    states = torch.cat([states_of(model, window["input_ids"]) for window in windows])
-    return states, [window["paragraph_ids"] for window in windows]
+    states = torch.cat([states_of(model, window["input_ids"])[1:] for window in windows])
+    return states, [window["paragraph_ids"][1:] for window in windows]
 
 
 def slow_figures(states):
@@ -76,7 +75,7 @@ def test_each_of_an_encoders_windows_has_both_its_special_tokens(stock, wordpiec
     assert bool(result.turn_shares) == (family != "albert")
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "gemma2", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "gemma2", "bloom", "falcon"])
 def test_the_two_branches_make_up_every_turn_of_a_pre_norm_model(stock, tokenizer, family):
     shares = curvature(stock(family), CORPUS[:2], tokenizer=tokenizer, context=64, **QUICK).turn_shares
     assert shares["other"].value == pytest.approx(0, abs=1e-4)

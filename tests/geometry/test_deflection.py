@@ -15,7 +15,6 @@ TRIPLE = {
     "neutral": "The old stone sees a road.",
 }
 LATE_CUE = {**TRIPLE, "with_cue": "The stone sees a river."}
-pytestmark = pytest.mark.filterwarnings("ignore:This tokenizer discards")
 
 
 @torch.no_grad()

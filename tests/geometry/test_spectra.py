@@ -13,7 +13,6 @@ from hrope_hf.analysis.spectra.waves import band_shares, harmonic_power, power_s
 
 TEXT = prose(3, paragraphs=6)  # longer than the probe's block of queries
 QUICK = {"draws": 20, "progress": False}
-pytestmark = pytest.mark.filterwarnings("ignore:This tokenizer discards")
 
 
 def tokens(tokenizer, text=TEXT):

@@ -35,7 +35,9 @@ def curvature(
     null_draws: int = NULL_DRAWS,
     **options: Unpack[Options],
 ) -> CurvatureResult:
-    """How each token's path through the layers bends. Special tokens are left out.
+    """How each token's path through the layers bends.
+
+    Special tokens are left out, and so is the first token of a causal model's window, the attention sink.
 
     Args:
         checkpoint: A Hub name, a folder or a live model: an encoder such as BERT, or a causal model.
@@ -90,15 +92,18 @@ def _measure(subject: Subject, final_norm: bool, untrained: bool, null_draws: in
                 _add_figures(record, "untrained_", measure_shape(control(**inputs).states).select(kept))
         return record
 
-    sweep = subject.sweep(f"curvature-{final_norm:d}{untrained:d}-{null_draws}", measure)
+    sweep = subject.sweep(
+        f"curvature{'-normed' * final_norm}{'-untrained' * untrained}-{null_draws}", measure
+    )
     if not sweep.totals:
         raise ValueError("The corpus has no window with an ordinary token in it. Use longer texts.")
     records = [sweep.documents[key] for key in sorted(sweep.documents)]
     bootstrap = Bootstrap(records, draws=subject.settings.draws, seed=seed)
     figures = {name: bootstrap.mean(name) for name in (*FIGURES, "null_length_to_chord")}
+    values: dict[str, Any] = {name: figure.value for name, figure in figures.items()}
     chance = null_angle_share(width)
     return CurvatureResult(
-        **{name: figure.value for name, figure in figures.items()},
+        **values,
         null_flat_share=chance,
         null_sharp_share=chance,
         intervals={name: figure.interval for name, figure in figures.items()},

@@ -67,7 +67,7 @@ def _measure(subject: Subject, edit: str, level: str, final_norm: bool) -> EditD
                     tally(record, name, defined_mean(values, -1)[..., None], by_row=name == "by_layer")
         return record
 
-    sweep = subject.sweep(f"deflection-{level}-{edit}-{final_norm:d}", measure)
+    sweep = subject.sweep(f"deflection-{level}-{edit}{'-normed' * final_norm}", measure)
     sites, *skipped = sweep.totals.get("sites", np.zeros(1 + len(SKIP_CAUSES), int)).tolist()
     records = [sweep.documents[key] for key in sorted(sweep.documents)]
     bootstrap = Bootstrap(records, draws=subject.settings.draws, seed=subject.settings.seed)

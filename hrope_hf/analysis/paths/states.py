@@ -56,8 +56,9 @@ class Tracer:
         outputs: dict[Any, torch.Tensor] = {}
 
         def keep(module: Any, args: Any, output: Any) -> None:
+            # A copy, since Falcon goes on to add to its branches' outputs in place.
+            rows = first_tensor(output).flatten(0, -2).clone()
             # A model that chunks its feed-forward network calls it once for each run of tokens.
-            rows = first_tensor(output).flatten(0, -2)
             outputs[module] = torch.cat([outputs[module], rows]) if module in outputs else rows
 
         with ExitStack() as hooks:

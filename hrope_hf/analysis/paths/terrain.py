@@ -26,8 +26,7 @@ def landscape(
 ) -> LandscapeResult:
     """The turning angles of one text by token and layer, and its paths in one 2-D PCA of all their states.
 
-    Special tokens are left out, and so is a causal model's first token: as the attention sink it has states
-    so large that they would take the plane for themselves. See `curvature` for `final_norm`.
+    See `curvature` for the tokens that are left out, and for `final_norm`.
     """
     _check_text(text)
     with open_subject(checkpoint, [text], needs="encoder", **options) as subject:
@@ -48,7 +47,6 @@ def _measure(subject: Subject, text: str, final_norm: bool) -> LandscapeResult:
     tracer = Tracer(subject.backbone, final_norm=final_norm)
     window, spans = text_window(subject, text)
     kept = ordinary_tokens(subject, window)
-    kept[:1] &= not subject.is_causal
     if not kept.any():
         raise ValueError(f"The text {text!r:.60} has no token to follow after its first. Give a longer one.")
     states = tracer(**subject.inputs(window)).states

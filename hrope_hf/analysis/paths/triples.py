@@ -84,7 +84,7 @@ def read_triples(source: Any) -> list[Triple]:
         ]
     rows = _read_file(Path(source)) if isinstance(source, str | os.PathLike) else source
     names = [field.name for field in fields(Triple)]
-    triples = []
+    triples: list[Triple] = []
     for row in rows if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else [rows]:
         if not isinstance(row, Mapping) or not all(
             isinstance(row.get(n), str) and row[n].strip() for n in names

@@ -69,9 +69,7 @@ def _measure(subject: Subject, max_distance: int) -> SpectrumResult:
 
     def measure(index: int, totals: Arrays) -> Arrays:
         for window in any_windows(subject, index):
-            kept = ordinary_tokens(subject, window)
-            kept[0] &= not subject.is_causal  # the attention sink
-            profiles = _Profiles(kept, reach)
+            profiles = _Profiles(ordinary_tokens(subject, window), reach)
             run([profiles], **subject.inputs(window))
             if not profiles.sums:
                 raise NotApplicable(

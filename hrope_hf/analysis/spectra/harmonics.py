@@ -100,7 +100,7 @@ def _measure(subject: Subject, layers: Any, pairs: Any, steps: int, max_tokens: 
         angles = torch.zeros(steps, 1, 1, rotation.pairing.pairs)
         angles[..., turned] = torch.arange(steps).view(-1, 1, 1, 1) * (2 * math.pi / steps)
         sweep = subject.sweep(
-            f"harmonics-{document_key(swept, turned, steps, max_tokens) % 2**64:x}", measure
+            f"harmonics-{document_key(swept, turned, steps, max_tokens) % 2**32:08x}", measure
         )
     if not sweep.totals:
         raise ValueError("The corpus has no text of two tokens or more. Use longer texts.")

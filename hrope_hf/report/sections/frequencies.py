@@ -19,7 +19,7 @@ def _name(entry: Silenced) -> str:
 def plot_frequencies(result: FrequencyResult) -> Figure:
     figure, (curves, parts) = flow(2, width=4.6)
     label(curves, "The curve with a pair silenced", "paragraph displacement k", "U(k)")
-    label(parts, "The pair's part", "paragraph displacement k", "U(k), less its value without the pair")
+    label(parts, "The pair's part", "paragraph displacement k", "part in U(k)")
     if result.all_silenced is None:
         for axes in (curves, parts):
             say_missing(axes, result.reason)

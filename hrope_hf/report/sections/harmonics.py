@@ -27,7 +27,7 @@ def plot_harmonics(result: HarmonicsResult) -> Figure:
         draw_series(lasting, sweep.state_overtone_shares, name, **style)
     overtones.set_xticks(range(len(_STAGES)), list(_STAGES))
     label(overtones, "Overtones by stage", "", "share of the varying power")
-    label(survival, "Survival", "layer", "varying share of the states' power")
+    label(survival, "Survival", "layer", "share of the power that varies")
     label(lasting, "Overtones in the states", "layer", "share of the varying power")
     for axes in (survival, lasting):
         whole_ticks(axes)
