@@ -18,9 +18,9 @@ from ..files import public_name
 from ..model.tokenization_hrope import HRopeTokenizer
 from .checkpoints import context_limit, is_causal, open_model, open_tokenizer
 from .live import evaluating
-from .pairs import Arrays, document_key
+from .pairs import ROWS, Arrays, document_key
 from .settings import DEFAULT_CONTEXT, Settings
-from .storage import CorpusRecord
+from .storage import CorpusRecord, package_versions
 from .sweeps import Sweep, check_resumable, processes, run_sweep
 
 
@@ -198,6 +198,8 @@ class Subject:
             "the vocabulary": str(document_key(sorted(self.tokenizer.get_vocab().items()))),
             "the documents": str(document_key(self.keys)),
             "the number of processes": processes(self.settings.distributed)[1],
+            # Partial sums are laid out as this code reads them, which no other version promises.
+            "the version": f"{package_versions()['hrope-hf']}/{ROWS}",
             "context": self.context,
             "rules": self.tokenizer.rules,
             "dtype": str(self.model.dtype),

@@ -44,6 +44,29 @@ class Sweep:
         return Sweep({key: select(arrays) for key, arrays in self.documents.items()}, select(self.totals))
 
 
+class _Shelf:
+    """Packs the documents' arrays together.
+
+    Left where it was made, a small array can split a hole that the next forward pass's activations would
+    have reused, and the heap then grows by more than its size.
+    """
+
+    SIZE = 2**26  # mapped apart from the heap, and resident only as it fills
+
+    def __init__(self) -> None:
+        self.free = np.empty(0, np.uint8)
+
+    def keep(self, array: np.ndarray) -> np.ndarray:
+        array = np.asarray(array)
+        size = array.nbytes + -array.nbytes % 16
+        if size > len(self.free):
+            self.free = np.empty(max(size, self.SIZE), np.uint8)
+        kept = self.free[: array.nbytes].view(array.dtype).reshape(array.shape)
+        kept[...] = array
+        self.free = self.free[size:]
+        return kept
+
+
 def prefixed(prefix: str, arrays: Arrays) -> Arrays:
     """The inverse of `Sweep.part`, for one document."""
     return {prefix + name: array for name, array in arrays.items()}
@@ -75,7 +98,7 @@ def run_sweep(
     sweep = _load(path) if path and path.exists() else Sweep()
     mine = range(rank, len(keys), count)
     pending = [index for index in mine if keys[index] not in sweep.documents]
-    next_save = 0.0
+    next_save, shelf = 0.0, _Shelf()
     with tqdm(
         pending,
         desc=name,
@@ -86,7 +109,8 @@ def run_sweep(
         mininterval=0.5 if sys.stderr.isatty() else 10,
     ) as indices:
         for index in indices:
-            sweep.documents[keys[index]] = measure(index, sweep.totals)
+            record = measure(index, sweep.totals)
+            sweep.documents[keys[index]] = {part: shelf.keep(array) for part, array in record.items()}
             # Only between documents, when the totals and the documents agree.
             if path and (time.monotonic() >= next_save or index == pending[-1]):
                 started = time.monotonic()
