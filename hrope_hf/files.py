@@ -22,19 +22,22 @@ def claim_folder(folder: str | Path, *, resume: bool = False, create: bool = Tru
     return path
 
 
-def write_json(path: str | Path, value: Any) -> None:
-    """Write strict JSON, so that a kill or a full disk leaves either the old file or the new one."""
-    path = Path(path)
-    text = json.dumps(value, indent=2, allow_nan=False) + "\n"
-    partial = path.with_name(f".{path.name}.partial")
+def write_atomically(path: Path, content: bytes) -> None:
+    """Write a file so that a reader finds either the old content or all of the new."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: str | Path, value: Any) -> None:
+    """Write strict JSON, atomically."""
+    write_atomically(Path(path), (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
 
 
 def read_json(path: str | Path) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
+from ..files import write_atomically
 from .records import Result, decode, encode, show_in_notebook
 
 SCHEMA_VERSION = 1
@@ -139,19 +140,6 @@ def load_results(folder: str | os.PathLike[str]) -> Results:
         return decode(Results, data, lambda reference: arrays[reference["array"]])
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(damaged) from error
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Write a file so that a reader finds either the old content or all of the new."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _load_sums(path: Path) -> dict[str, np.ndarray]:

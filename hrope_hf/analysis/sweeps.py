@@ -16,9 +16,8 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 from tqdm.auto import tqdm
 
-from ..files import read_json
+from ..files import read_json, write_atomically
 from .pairs import Arrays, add_padded
-from .storage import write_atomically
 
 # The work between two saves lasts at least this many times as long as a save.
 WORK_PER_SAVE = 30

@@ -8,7 +8,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ..analysis.storage import Results, write_atomically
+from ..analysis.storage import Results
+from ..files import write_atomically
 from .blocks import Chart, Estimate, Section, Table, Verdict
 from .drawing import figure_bytes
 from .findings import Findings
