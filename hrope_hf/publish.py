@@ -11,7 +11,7 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoTokenizer
 
-from .analysis import load_results
+from .analysis import Run, load_results
 from .files import claim_folder, read_json
 from .loading import load_hrope_config, load_whole
 from .report.model_card import RECORD_FILES, model_card
@@ -103,9 +103,13 @@ def _releases(folder: Path, repo_id: str) -> list[Release]:
             raise FileNotFoundError(
                 f"{folder} has no weights for {run.model} on {run.corpus}. Is it a study?"
             )
-        findings = [f"{name}: {result.describe()}" for name, result in run.results.items()]
-        releases.append(Release(folder.joinpath(*parts), "-".join((repo_id, *parts)), findings))
+        releases.append(Release(folder.joinpath(*parts), "-".join((repo_id, *parts)), findings_of(run)))
     return releases
+
+
+def findings_of(run: Run) -> list[str]:
+    """A card's line for each of the run's results."""
+    return [f"{name}: {result.describe()}" for name, result in run.results.items()]
 
 
 def _stage(folder: Path, stage: Path) -> Any:

@@ -75,6 +75,11 @@ def compare(
         if not ks:
             return GapResult(reason="the curves have too few displacements in common. Use more documents.")
         first, second = (_depth_sample(side, weights, ks) for side in sides)
+    return gap_of_samples(first, second, ks, documents)
+
+
+def gap_of_samples(first: np.ndarray, second: np.ndarray, ks: Sequence[int], documents: int) -> GapResult:
+    """The gap between two samples [seeds, 1 + draws] that share their draws."""
     gaps = first.mean(0) - second.mean(0)
     return GapResult(
         gap=float(gaps[0]),
@@ -122,7 +127,11 @@ def spread(
         weights = draw_weights(len(results[0].sums[0].documents), draws, (seed, index))
         for model, sample in zip(models, samples, strict=True):
             sample[name] = _depth_sample(model[name], weights, ks)
+    return spread_of_samples(samples)
 
+
+def spread_of_samples(samples: Sequence[dict[str, np.ndarray]]) -> SpreadResult:
+    """The spread of one model or two, each a sample of depths [seeds, 1 + draws] for every corpus."""
     ranges, extremes, depths = zip(*(_range(sample) for sample in samples), strict=True)
     result = SpreadResult(
         spread=float(ranges[0][0]),
@@ -130,7 +139,7 @@ def spread(
         depths=depths[0],
         uncertainty=uncertainty(*(len(seeds) for sample in samples for seeds in sample.values())),
     )
-    if b is None:
+    if len(samples) == 1:
         return result
     return replace(
         result,

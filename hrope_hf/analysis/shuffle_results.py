@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from .comparisons import gap_of_samples
 from .curves import CurveOptions
-from .intervals import interval, mean_and_interval, uncertainty
+from .intervals import mean_and_interval, uncertainty
 from .records import Interval, Result, describe_estimate
 from .results import DOCUMENTS_ONLY, GapResult
 
@@ -102,16 +103,12 @@ def compare_shuffles(
     if not (ks := _shared_displacements(everything)):
         return GapResult(reason=_FEW_SHARED)
     first, second = (_changes(_curves(side, ks)) for side in sides)
-    gaps = first.mean(0) - second.mean(0)
-    return GapResult(
-        gap=float(gaps[0]),
-        interval=interval(gaps, [first[:, 0], second[:, 0]]),
-        uncertainty=uncertainty(len(first), len(second)),
-        a=float(first[:, 0].mean()),
-        b=float(second[:, 0].mean()),
-        displacements=tuple(ks),
-        documents=everything[0].documents,
-    )
+    return gap_of_samples(first, second, ks, everything[0].documents)
+
+
+def change_sample(result: ShuffleResult) -> np.ndarray:
+    """The change in depth in each draw: [seeds, 1 + draws]."""
+    return _changes(_curves([result], list(result.curve)))
 
 
 def _curves(results: Sequence[ShuffleResult], ks: list[int]) -> np.ndarray:

@@ -1,0 +1,52 @@
+"""model_cards/: a card for each variant, and the checkpoints that are kept beside them."""
+
+import shutil
+from pathlib import Path
+
+from hrope_hf.analysis import Results
+from hrope_hf.files import read_json, write_json
+from hrope_hf.loading import load_hrope_config
+from hrope_hf.publish import UNPUBLISHED, findings_of
+from hrope_hf.report.model_card import model_card
+
+from .arms import PAIR
+
+CARDS = Path(__file__).parents[1] / "model_cards"
+_REBUILD = """
+
+To train it again and publish it, with your account as `OWNER`:
+
+```bash
+hrope study --preset small --variants {variant} --seeds 0 --out runs/{variant}
+hrope publish runs/{variant} OWNER/hrope --license apache-2.0
+```"""
+_KEPT = """
+
+Until then, `import hrope_hf` and load [checkpoints/{variant}](checkpoints/{variant}) by its path."""
+
+
+def save_card(study: Results, folder: Path, cards: Path = CARDS) -> None:
+    """Write the card of the first seed of the study in `folder`, and keep the weights of the main pair."""
+    run = study.runs[0]
+    checkpoint = folder / run.corpus / run.model / f"seed-{run.seed}"
+    note = (UNPUBLISHED + _REBUILD + _KEPT * (run.model in PAIR)).format(variant=run.model)
+    card = model_card(
+        load_hrope_config(checkpoint),
+        f"OWNER/hrope-{run.corpus}-{run.model}-seed-{run.seed}",
+        checkpoint,
+        license="apache-2.0",
+        findings=findings_of(run),
+        note=note,
+    )
+    card.save(cards / f"{run.model}.md")
+    if run.model in PAIR:
+        _copy_without_code(checkpoint, cards / "checkpoints" / run.model)
+
+
+def _copy_without_code(checkpoint: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for path in (*checkpoint.glob("*.json"), *checkpoint.glob("*.safetensors")):
+        shutil.copyfile(path, target / path.name)
+    for name in ("config.json", "tokenizer_config.json"):
+        # It would point at the code files that were left behind.
+        write_json(target / name, {k: v for k, v in read_json(target / name).items() if k != "auto_map"})

@@ -1,0 +1,43 @@
+"""docs/results.md, its figures and the README's headline table, from the saved results."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from hrope_hf.files import write_atomically
+from hrope_hf.report.drawing import figure_bytes
+
+from . import figures, tables
+from .arms import ARMS
+from .claims import Arms, claims
+from .saved import load_arm
+
+ROOT = Path(__file__).parents[1]
+_HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- /headline -->)", re.S)
+
+
+def load_arms() -> Arms:
+    return {name: load_arm(arm) for name, arm in ARMS.items()}
+
+
+def page_texts(arms: Arms) -> dict[Path, str]:
+    """What each generated file should hold."""
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent), undefined=StrictUndefined, keep_trailing_newline=True
+    )
+    counts = Counter(claim.verdict for claim in claims(arms))
+    page = environment.get_template("results.md.jinja").render(arms=arms, tables=tables, counts=counts)
+    readme = _HEADLINE.sub(lambda _: f"{tables.headline(arms)}\n", (ROOT / "README.md").read_text("utf-8"))
+    return {ROOT / "docs" / "results.md": page, ROOT / "README.md": readme}
+
+
+def write_pages() -> None:
+    arms = load_arms()
+    for path, text in page_texts(arms).items():
+        write_atomically(path, text.encode())
+    for draw in (figures.curves, figures.sweep):
+        path = ROOT / "docs" / "figures" / f"results-{draw.__name__}.png"
+        write_atomically(path, figure_bytes(draw(arms), "png"))
+    print("Wrote docs/results.md, its figures and the README's table.")

@@ -1,0 +1,98 @@
+"""An arm's results in a form small enough to commit.
+
+A study keeps every document's pair sums, 2 MB a run. Here the seeds are averaged, and the sums give way to
+their bootstrap draws, which is all that a paired comparison of two arms needs.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import numpy as safetensors
+
+from hrope_hf.analysis import (
+    DepthResult,
+    EditResult,
+    Results,
+    ShuffleResult,
+    SubstitutionResult,
+    average,
+    load_results,
+)
+from hrope_hf.analysis.curves import curves
+from hrope_hf.analysis.intervals import DRAWS, draw_weights
+from hrope_hf.analysis.shuffle_results import average_shuffles, change_sample
+from hrope_hf.analysis.substitution import average_substitutions
+from hrope_hf.files import write_atomically
+
+from .arms import CORPORA, Arm
+
+RESULTS = Path(__file__).parent / "results"
+DRAWS_FILE = "draws.safetensors"
+_AVERAGES: dict[type, Any] = {
+    DepthResult: average,
+    EditResult: average,
+    ShuffleResult: average_shuffles,
+    SubstitutionResult: average_substitutions,
+}
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One arm. `saved["depth"]` is a result, averaged over the seeds."""
+
+    corpus: str
+    results: Results
+    draws: dict[str, np.ndarray]  # by result: [seeds, 1 + draws], and for a depth the points of its curve
+
+    def __getitem__(self, name: str) -> Any:
+        return self.results.runs[0].results[name]
+
+    @property
+    def record(self) -> Any:
+        """The corpus's hash, size and statistics."""
+        return next(iter(self.results.corpora.values()))
+
+    @property
+    def training(self) -> Any:
+        """The first seed's training record."""
+        return self.results.runs[0].training
+
+
+def draw_seed(corpus: str) -> tuple[int, int]:
+    """Arms on one corpus share their draws, and the corpora are resampled independently, as in `spread`."""
+    return 0, sorted(CORPORA).index(corpus)
+
+
+def save_arm(arm: Arm, study: Results, root: Path = RESULTS) -> None:
+    """Write `root/<arm>`, from the results of the arm's study."""
+    averages: dict[str, Any] = {}
+    draws: dict[str, np.ndarray] = {}
+    for name, first in study.runs[0].results.items():
+        result = _AVERAGES[type(first)](study.select(name)) if type(first) in _AVERAGES else first
+        if isinstance(result, DepthResult):
+            if result.depth is not None:
+                draws[name] = _curve_draws(result, arm.corpus)
+            result = replace(result, sums=())
+        elif isinstance(result, ShuffleResult):
+            if result.change is not None:
+                draws[name] = change_sample(result).astype(np.float32)
+            result = replace(result, samples=())
+        averages[name] = result
+    folder = root / arm.name
+    replace(study, runs=[replace(study.runs[0], seed=None, results=averages)]).save(folder)
+    write_atomically(folder / DRAWS_FILE, safetensors.save(draws))
+
+
+def load_arm(arm: Arm, root: Path = RESULTS) -> Saved:
+    folder = root / arm.name
+    if not (folder / DRAWS_FILE).exists():
+        raise FileNotFoundError(f"{arm.name} has no saved results. Run it with --only {arm.name}.")
+    return Saved(arm.corpus, load_results(folder), safetensors.load_file(folder / DRAWS_FILE))
+
+
+def _curve_draws(result: DepthResult, corpus: str) -> np.ndarray:
+    weights = draw_weights(result.documents, DRAWS, draw_seed(corpus))
+    seeds = [curves(sums, weights, [result.baseline])[result.baseline] for sums in result.sums]
+    return np.ascontiguousarray(np.stack(seeds)[..., list(result.curve)], np.float32)

@@ -1,0 +1,153 @@
+"""The replication's arithmetic against the package's, its verdicts, and the files that it generated."""
+
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from planted import planted_maps, well
+from studies import TINY, write_corpus
+from support import VARIANTS
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hrope_hf import StudyConfig, analysis, load_corpus, run_study
+from hrope_hf.analysis import CorpusRecord, DepthResult, Results, Run
+from replication import contrasts, verdicts
+from replication.arms import CORPORA, PAIR, Arm
+from replication.cards import CARDS
+from replication.cells import estimate, number
+from replication.page import load_arms, page_texts
+from replication.saved import RESULTS, draw_seed, load_arm, save_arm
+from replication.verdicts import NOT_REPRODUCED, REPRODUCED, UNRESOLVED
+
+
+def saved(study, corpus, folder):
+    arm = Arm("group/model", corpus)
+    save_arm(arm, study, folder)
+    return load_arm(arm, folder)
+
+
+@pytest.fixture
+def planted(tmp_path_factory):
+    def make(corpus, *scales):
+        """A seed for each scale, with a well of depth -0.5 * scale: in full, and as saved."""
+        seeds = [
+            analysis.estimate_depth(
+                planted_maps(lambda k, d, s=scale: s * well(k, d), documents=30, jitter=0.5, seed=len(corpus))
+            )
+            for scale in scales
+        ]
+        runs = [Run(corpus=corpus, model="model", results={"depth": seed}) for seed in seeds]
+        study = Results(corpora={corpus: CorpusRecord(data_hash=corpus, documents=30)}, runs=runs)
+        return seeds, saved(study, corpus, tmp_path_factory.mktemp("arm"))
+
+    return make
+
+
+def test_gaps_and_spreads_from_saved_draws_equal_those_from_the_sums(planted):
+    a = {corpus: planted(corpus, 1 + index, 1.1 + index) for index, corpus in enumerate(CORPORA)}
+    b = {corpus: planted(corpus, 0.5, 0.7) for corpus in CORPORA}
+    for corpus in CORPORA:
+        gap = contrasts.depth_gap(a[corpus][1], b[corpus][1])
+        expected = analysis.compare(a[corpus][0], b[corpus][0], seed=draw_seed(corpus))
+        assert (gap.gap, *gap.interval) == pytest.approx((expected.gap, *expected.interval), abs=1e-5)
+
+    spread = contrasts.depth_spread({corpus: (a[corpus][1], b[corpus][1]) for corpus in CORPORA})
+    expected = analysis.spread(*({corpus: side[corpus][0] for corpus in CORPORA} for side in (a, b)))
+    assert spread.difference == pytest.approx(expected.difference, abs=1e-5)
+    assert spread.difference_interval == pytest.approx(expected.difference_interval, abs=1e-5)
+
+    with pytest.raises(ValueError, match="different documents"):
+        contrasts.depth_gap(a["code"][1], b["web"][1])
+
+
+def test_the_change_of_a_gap(planted):
+    deep, middle, shallow = (planted("code", scale)[1] for scale in (3, 2, 1))
+    change = contrasts.change_of_gap((deep, shallow), (middle, shallow), "depth")
+    gap = contrasts.depth_gap(deep, middle)
+    assert (change.value, *change.interval) == pytest.approx((gap.gap, *gap.interval), abs=1e-5)
+    assert change.value == pytest.approx(-0.5, abs=0.1)
+
+
+def test_shuffles_and_losses_survive_saving(tmp_path):
+    data = {"code": write_corpus(tmp_path / "corpus")}
+    config = StudyConfig(**TINY, data=data, analyses=["shuffle", "substitute"], out=tmp_path / "study")
+    study = analysis.load_results(run_study(config))
+    a, b = (saved(replace(study, runs=[run]), "code", tmp_path / run.model) for run in study.runs)
+    first, second = (run.results for run in study.runs)
+
+    gap = contrasts.shuffle_gap(a, b)
+    expected = analysis.compare_shuffles(first["shuffle_text"], second["shuffle_text"])
+    assert (gap.gap, *gap.interval) == pytest.approx((expected.gap, *expected.interval), abs=1e-7)
+    assert estimate(a["shuffle"]) == number(first["shuffle"].change, first["shuffle"].interval)
+
+    ours, control = first["substitute"].losses, second["substitute"].losses
+    assert contrasts.loss_gap(a, b).gap == pytest.approx(ours["true"] - control["random"], abs=1e-9)
+    assert contrasts.loss_gap(a, b, "true").gap == pytest.approx(ours["true"] - control["true"], abs=1e-9)
+    step = contrasts.loss_step(a, "random", "constant")
+    assert step.value == pytest.approx(ours["constant"] - ours["random"], abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("interval", "figure", "verdict"),
+    [
+        ((-0.2, -0.1), -0.5, REPRODUCED),
+        ((0.1, 0.2), None, NOT_REPRODUCED),
+        ((-0.1, 0.1), -0.5, NOT_REPRODUCED),
+        ((-0.6, 0.1), -0.5, UNRESOLVED),
+        ((-0.1, 0.1), None, UNRESOLVED),
+        (None, -0.5, UNRESOLVED),
+    ],
+)
+def test_verdicts_on_a_negative_effect(interval, figure, verdict):
+    assert verdicts.of_sign(interval, -1, figure) == verdict
+
+
+def test_verdicts_on_no_effect_and_on_wells():
+    found = [verdicts.of_no_effect(bounds, (-1, 1)) for bounds in ((-0.5, 0.5), (-2, 0.5), (0.1, 0.5))]
+    assert found == [REPRODUCED, UNRESOLVED, NOT_REPRODUCED]
+
+    def well_verdict(values, **fields):
+        return verdicts.of_well(DepthResult(matched_curve=dict(enumerate(values, 1)), **fields), range(2, 4))
+
+    assert well_verdict([-1, -2, -1], has_well=True, rebound=1) == REPRODUCED
+    assert well_verdict([-1, -2, -3, -4, -1], has_well=True, rebound=3) == NOT_REPRODUCED
+    assert well_verdict([-1, -2, -3, -4], has_well=False) == NOT_REPRODUCED
+    assert well_verdict([-1, -2, -3], has_well=False) == UNRESOLVED
+    assert well_verdict([-1, -2, -2, -1.9], has_well=False, rebound=0.1) == UNRESOLVED
+
+
+def test_the_page_and_the_readme_show_the_saved_results():
+    for path, text in page_texts(load_arms()).items():
+        assert path.read_text("utf-8") == text, f"{path.name} is stale. Run python -m replication --page."
+
+
+def test_saved_results_hold_no_local_path():
+    files = [*RESULTS.rglob("*.json"), *CARDS.rglob("*.md"), *CARDS.rglob("training.json")]
+    assert len(files) > 30
+    assert [path for path in files if re.search(r'["`\s=]/\w+/', path.read_text("utf-8"))] == []
+
+
+def test_every_variant_has_a_card():
+    for variant in VARIANTS:
+        card = (CARDS / f"{variant}.md").read_text("utf-8")
+        assert "not on the Hub" in card and f"--variants {variant} " in card
+
+
+@pytest.mark.parametrize("variant", PAIR)
+def test_the_kept_checkpoints_load_and_have_learned_code(variant):
+    folder = CARDS / "checkpoints" / variant
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    assert model.config.variant_name == variant
+    texts = load_corpus("python-stdlib", "validation", max_documents=8)["text"]
+    rows = [tokenizer(text, truncation=True, max_length=512, return_tensors="pt") for text in texts]
+    loss = np.mean([model(**row, labels=row.input_ids).loss.item() for row in rows])
+    # The library's text differs between Python versions. An untrained model would be off by four nats.
+    assert loss == pytest.approx(json.loads((folder / "training.json").read_text())["held_out_loss"], abs=1)
+
+
+def test_the_kept_checkpoints_are_small_and_carry_no_code():
+    files = [path for path in (CARDS / "checkpoints").rglob("*") if path.is_file()]
+    assert {path.suffix for path in files} == {".json", ".safetensors"}
+    assert sum(path.stat().st_size for path in files) <= 12e6
