@@ -22,7 +22,7 @@ hrope publish runs/{variant} OWNER/hrope --license apache-2.0
 ```"""
 _KEPT = """
 
-Until then, `import hrope_hf` and load [checkpoints/{variant}](checkpoints/{variant}) by its path."""
+To use it now, `import hrope_hf` and load [checkpoints/{variant}](checkpoints/{variant}) by its path."""
 
 
 def save_card(study: Results, folder: Path, cards: Path = CARDS) -> None:
