@@ -16,6 +16,8 @@ OTHERS = ("hrope_mixed", "nope")
 TOP_FREQUENCIES = (1, 0.5, 0.25)
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 SMOL_DOCUMENTS = 200
+# The first seed of each of the pair, on code.
+CHECKPOINTS = Path(__file__).parents[1] / "model_cards" / "checkpoints"
 
 _SEEDS = [0, 1, 2]
 _EDITS = ["depth", "merge", "split", "substitute"]
@@ -28,7 +30,7 @@ class Arm:
     name: str  # GROUP/MODEL
     corpus: str
     study: dict[str, Any] = field(default_factory=dict)  # how it differs from the `small` preset
-    measures: str | None = None  # an arm whose first seed is measured again, in place of training
+    measures: Path | None = None  # a checkpoint to measure again, in place of training
 
 
 def _arms() -> list[Arm]:
@@ -38,7 +40,7 @@ def _arms() -> list[Arm]:
             analyses = [*_EDITS, "shuffle"] + ["corpus_statistics"] * (variant == "hrope_axial")
             study = {"variants": [variant], "seeds": _SEEDS if variant in PAIR else [0], "analyses": analyses}
             arms.append(Arm(f"{corpus}/{variant}", corpus, study))
-    arms.append(Arm("sweep/top-1", "code", _WIDE_DEPTH, measures="code/hrope_axial"))
+    arms.append(Arm("sweep/top-1", "code", _WIDE_DEPTH, measures=CHECKPOINTS / "hrope_axial"))
     for top in TOP_FREQUENCIES[1:]:
         study = {"variants": ["hrope_axial"], "seeds": [0], "training": {"paragraph_top_frequency": top}}
         arms.append(Arm(f"sweep/top-{top}", "code", study | _WIDE_DEPTH))
@@ -73,13 +75,13 @@ def run_arm(arm: Arm, data: Path, out: Path) -> Path:
     source = "python-stdlib" if arm.corpus == "code" else str(data / arm.corpus)
     common: dict[str, Any] = {"out": out / arm.name, "resume": True, **arm.study}
     if arm.measures:
-        trained = run_arm(ARMS[arm.measures], data, out)
         small = PRESETS["small"]
         limits = {
             name: small[name] for name in ("max_documents", "max_windows_per_document", "window_limits")
         }
-        checkpoint = trained / arm.corpus / "hrope_axial" / "seed-0"
-        config = AnalyzeConfig(checkpoints=[checkpoint], data=source, split="validation", **limits, **common)
+        config = AnalyzeConfig(
+            checkpoints=[arm.measures], data=source, split="validation", **limits, **common
+        )
         return run_analysis(config)
     if arm.name.startswith("smollm2/"):
         common["training"] = {**common["training"], "from_checkpoint": str(_converted(source, out))}

@@ -9,9 +9,9 @@ from hrope_hf.loading import load_hrope_config
 from hrope_hf.publish import UNPUBLISHED, findings_of
 from hrope_hf.report.model_card import model_card
 
-from .arms import PAIR
+from .arms import CHECKPOINTS, PAIR
 
-CARDS = Path(__file__).parents[1] / "model_cards"
+CARDS = CHECKPOINTS.parent
 _REBUILD = """
 
 To train it again and publish it, with your account as `OWNER`:
