@@ -21,11 +21,12 @@ PAGES = sorted(
     key=lambda page: (page.stem == "publishing", page),
 )
 SAMPLE = "--context 128 --max-documents 10 --max-windows-per-document 1 --draws 20"
+LESS_TRAINING = "--training max_documents=20 --training max_eval_windows=2"
 SMALLER = {
-    "train": "--max-steps 2 --context 64 --max-documents 20 --max-eval-windows 2",
+    "train": "--max-steps 2 --context 128 --max-documents 20 --max-eval-windows 2",
     "convert": "--max-eval-windows 1",
     "analyze": SAMPLE,
-    "study": f"{SAMPLE} --max-steps 2 --num-hidden-layers 1 --training max_documents=20",
+    "study": f"{SAMPLE} --max-steps 2 --num-hidden-layers 1 {LESS_TRAINING}",
     "publish": "--dry-run",
     "segment": "",
 }
