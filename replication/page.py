@@ -10,16 +10,26 @@ from hrope_hf.files import write_atomically
 from hrope_hf.report.drawing import figure_bytes
 
 from . import figures, tables
-from .arms import ARMS
+from .arms import ARMS, CORPORA, PAIR
 from .claims import Arms, claims
-from .saved import load_arm
+from .saved import RESULTS, load_arm
 
 ROOT = Path(__file__).parents[1]
 _HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- /headline -->)", re.S)
 
 
 def load_arms() -> Arms:
-    return {name: load_arm(arm) for name, arm in ARMS.items()}
+    """The saved arms. The paper's claims need the pair on every corpus, and the rest may come later."""
+    needed = {f"{corpus}/{variant}" for corpus in CORPORA for variant in PAIR}
+    return {name: load_arm(arm) for name, arm in ARMS.items() if name in needed or (RESULTS / name).exists()}
+
+
+def _missing(arms: Arms) -> dict[str, list[str]]:
+    """The models that have no results, by group."""
+    groups: dict[str, list[str]] = {}
+    for group, model in (name.split("/") for name in ARMS if name not in arms):
+        groups.setdefault(group, []).append(model)
+    return groups
 
 
 def page_texts(arms: Arms) -> dict[Path, str]:
@@ -28,7 +38,8 @@ def page_texts(arms: Arms) -> dict[Path, str]:
         loader=FileSystemLoader(Path(__file__).parent), undefined=StrictUndefined, keep_trailing_newline=True
     )
     counts = Counter(claim.verdict for claim in claims(arms))
-    page = environment.get_template("results.md.jinja").render(arms=arms, tables=tables, counts=counts)
+    template = environment.get_template("results.md.jinja")
+    page = template.render(arms=arms, tables=tables, counts=counts, missing=_missing(arms))
     readme = _HEADLINE.sub(lambda _: f"{tables.headline(arms)}\n", (ROOT / "README.md").read_text("utf-8"))
     return {ROOT / "docs" / "results.md": page, ROOT / "README.md": readme}
 
@@ -37,7 +48,7 @@ def write_pages() -> None:
     arms = load_arms()
     for path, text in page_texts(arms).items():
         write_atomically(path, text.encode())
-    for draw in (figures.curves, figures.sweep):
+    for draw in [figures.curves] + [figures.sweep] * ("sweep" not in _missing(arms)):
         path = ROOT / "docs" / "figures" / f"results-{draw.__name__}.png"
         write_atomically(path, figure_bytes(draw(arms), "png"))
     print("Wrote docs/results.md, its figures and the README's table.")

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hrope_hf import StudyConfig, analysis, load_corpus, run_study
 from hrope_hf.analysis import CorpusRecord, DepthResult, Results, Run
 from replication import contrasts, verdicts
-from replication.arms import CORPORA, PAIR, Arm
+from replication.arms import ARMS, CORPORA, PAIR, Arm
 from replication.cards import CARDS
 from replication.cells import estimate, number
 from replication.page import load_arms, page_texts
@@ -125,12 +125,13 @@ def test_the_page_and_the_readme_show_the_saved_results():
 
 def test_saved_results_hold_no_local_path():
     files = [*RESULTS.rglob("*.json"), *CARDS.rglob("*.md"), *CARDS.rglob("training.json")]
-    assert len(files) > 30
+    assert len(files) >= len(load_arms()) + len(PAIR)
     assert [path for path in files if re.search(r'["`\s=]/\w+/', path.read_text("utf-8"))] == []
 
 
-def test_every_variant_has_a_card():
-    for variant in VARIANTS:
+def test_every_variant_has_an_arm_on_code_and_once_trained_a_card():
+    assert {f"code/{variant}" for variant in VARIANTS} <= set(ARMS)
+    for variant in {*PAIR, *(folder.name for folder in (RESULTS / "code").iterdir())}:
         card = (CARDS / f"{variant}.md").read_text("utf-8")
         assert "not on the Hub" in card and f"--variants {variant} " in card
 
