@@ -19,8 +19,9 @@ _HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- /headline -->)", re.
 
 
 def load_arms() -> Arms:
-    """The saved arms. The paper's claims need the pair on every corpus, and the rest may come later."""
+    """The saved arms. The page needs the pair on every corpus and the sweep. The rest may come later."""
     needed = {f"{corpus}/{variant}" for corpus in CORPORA for variant in PAIR}
+    needed |= {name for name in ARMS if name.startswith("sweep/")}
     return {name: load_arm(arm) for name, arm in ARMS.items() if name in needed or (RESULTS / name).exists()}
 
 
@@ -48,7 +49,7 @@ def write_pages() -> None:
     arms = load_arms()
     for path, text in page_texts(arms).items():
         write_atomically(path, text.encode())
-    for draw in [figures.curves] + [figures.sweep] * ("sweep" not in _missing(arms)):
+    for draw in (figures.curves, figures.sweep):
         path = ROOT / "docs" / "figures" / f"results-{draw.__name__}.png"
         write_atomically(path, figure_bytes(draw(arms), "png"))
     print("Wrote docs/results.md, its figures and the README's table.")
