@@ -83,6 +83,8 @@ def training_step(preset: str, documents: Any, rows: int, rounds: int) -> None:
 def inference(documents: Any, length: int, rounds: int) -> None:
     stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE)
     hrope, tokenizer = convert(stock)
+    # One copy of the weights, so that where they lie in memory can't favour a side.
+    stock.load_state_dict(hrope.state_dict(), strict=False, assign=True)
     input_ids = real_tokens(tokenizer, documents, 1, length + 20 * rounds + 1)
     prompt = input_ids[:, :length]
 
