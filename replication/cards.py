@@ -25,7 +25,7 @@ _KEPT = """
 To use it now, `import hrope_hf` and load [checkpoints/{variant}](checkpoints/{variant}) by its path."""
 
 
-def save_card(study: Results, folder: Path, cards: Path = CARDS) -> None:
+def save_card(study: Results, folder: Path) -> None:
     """Write the card of the first seed of the study in `folder`, and keep the weights of the main pair."""
     run = study.runs[0]
     checkpoint = folder / run.corpus / run.model / f"seed-{run.seed}"
@@ -38,9 +38,9 @@ def save_card(study: Results, folder: Path, cards: Path = CARDS) -> None:
         findings=findings_of(run),
         note=note,
     )
-    card.save(cards / f"{run.model}.md")
+    card.save(CARDS / f"{run.model}.md")
     if run.model in PAIR:
-        _copy_without_code(checkpoint, cards / "checkpoints" / run.model)
+        _copy_without_code(checkpoint, CHECKPOINTS / run.model)
 
 
 def _copy_without_code(checkpoint: Path, target: Path) -> None:

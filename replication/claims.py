@@ -51,12 +51,10 @@ def _on_one_corpus(corpus: str, hrope: Saved, control: Saved) -> Iterator[Claim]
     depth = hrope["depth"]
     ours = depth.well_reason
     if depth.rebound is not None:
-        bottom = min(depth.matched_curve, key=depth.matched_curve.get)
-        ours = f"k = {bottom}, rebound {number(depth.rebound, depth.rebound_interval)}"
+        ours = f"k = {verdicts.bottom(depth)}, rebound {number(depth.rebound, depth.rebound_interval)}"
     yield row("Its curve is a well, at k = 2 to 5", "2 to 5", ours, verdicts.of_well(depth, paper.WELL))
 
-    gap, bounds = depth_gap(hrope, control), paper.GAP_INTERVAL[corpus]
-    figure = paper.DEPTH[PAIR[0]][corpus] - paper.DEPTH[PAIR[1]][corpus]
+    gap, figure, bounds = depth_gap(hrope, control), paper.GAP[corpus], paper.GAP_INTERVAL[corpus]
     if bounds[0] < 0 < bounds[1]:
         claim, verdict = "hRoPE is no deeper than its control", verdicts.of_no_effect(gap.interval, bounds)
     else:

@@ -8,6 +8,7 @@ def _by_corpus(*values: float) -> dict[str, float]:
 
 
 DEPTH = {"hrope_axial": _by_corpus(-0.772, -0.481, -0.305), "rand_axial": _by_corpus(-0.238, -0.220, -0.326)}
+GAP = {corpus: DEPTH["hrope_axial"][corpus] - DEPTH["rand_axial"][corpus] for corpus in CORPORA}
 GAP_INTERVAL = {"code": (-0.578, -0.498), "wikitext2": (-0.341, -0.171), "web": (-0.059, 0.093)}
 TRUE_LOSS = _by_corpus(2.383, 5.411, 5.622)
 CONSTANT_LOSS = _by_corpus(2.720, 5.758, 5.922)

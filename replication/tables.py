@@ -11,6 +11,7 @@ from .cells import CORPUS_NAMES, answer, estimate, number, table
 from .claims import Arms, claims, deepest_first, pair
 from .contrasts import change_of_gap, depth_gap, loss_gap, shuffle_gap
 from .saved import Saved
+from .verdicts import bottom
 
 _MODELS = (*PAIR, *BASELINES, *OTHERS)
 
@@ -31,13 +32,12 @@ def _loss(arm: Saved) -> str:
 
 def headline(arms: Arms) -> str:
     pairs = [pair(arms, corpus) for corpus in CORPORA]
-    published = [paper.DEPTH[PAIR[0]][corpus] - paper.DEPTH[PAIR[1]][corpus] for corpus in CORPORA]
     rows = [
         ["Depth of `hrope_axial`", *(estimate(hrope["depth"]) for hrope, _ in pairs)],
         ["Depth of its control, `rand_axial`", *(estimate(control["depth"]) for _, control in pairs)],
         ["Gap, each on its own labels", *(estimate(depth_gap(*both)) for both in pairs)],
         ["Gap, both on the text's labels", *(estimate(depth_gap(*both, "depth_text")) for both in pairs)],
-        ["The paper's gap (the last on OpenWebText)", *map(number, published)],
+        ["The paper's gap (the last on OpenWebText)", *map(number, paper.GAP.values())],
     ]
     return table(["", *CORPUS_NAMES.values()], rows)
 
@@ -127,10 +127,9 @@ def sweep(arms: Arms) -> str:
     rows = []
     for top in TOP_FREQUENCIES:
         depth = arms[f"sweep/top-{top}"]["depth"]
-        matched = depth.matched_curve
-        bottom = f"{min(matched, key=matched.get)}, of 1 to {max(matched)}"
-        rows.append([top, estimate(depth), f"{depth.depth_at}, of 1 to {max(depth.curve)}", bottom])
-        rows[-1].append(answer(depth.has_well))
+        lowest = f"{depth.depth_at}, of 1 to {max(depth.curve)}"
+        matched = f"{bottom(depth)}, of 1 to {max(depth.matched_curve)}"
+        rows.append([top, estimate(depth), lowest, matched, answer(depth.has_well)])
     return table(["Top frequency, rad", "Depth", "Lowest k", "At matched distances", "Well"], rows)
 
 

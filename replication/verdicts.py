@@ -37,11 +37,15 @@ def of_compression(depth: DepthResult, figure: float) -> str:
     return NOT_REPRODUCED
 
 
+def bottom(depth: DepthResult) -> int:
+    """The k at which the curve at matched distances is lowest."""
+    return min(depth.matched_curve, key=depth.matched_curve.__getitem__)
+
+
 def of_well(depth: DepthResult, places: range) -> str:
     """For a claim that the curve has a well at one of `places`."""
     if depth.has_well:
-        bottom = min(depth.matched_curve, key=depth.matched_curve.__getitem__)
-        return REPRODUCED if bottom in places else NOT_REPRODUCED
+        return REPRODUCED if bottom(depth) in places else NOT_REPRODUCED
     # A curve that stops short, or one with an uncertain rebound, may yet hide a well.
     reaches_past = max(depth.matched_curve, default=0) > places[-1]
     return NOT_REPRODUCED if reaches_past and depth.rebound is None else UNRESOLVED
