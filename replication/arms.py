@@ -23,6 +23,7 @@ _SEEDS = [0, 1, 2]
 _EDITS = ["depth", "merge", "split", "substitute"]
 # A ladder four times slower may put the well four times further out.
 _WIDE_DEPTH = {"analyses": ["depth"], "max_displacement": 16}
+_SMOL_LIMITS = {"max_documents": 24, "max_windows_per_document": 1, "window_limits": {"depth": 2}}
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Arm:
     name: str  # GROUP/MODEL
     corpus: str
     study: dict[str, Any] = field(default_factory=dict)  # how it differs from the `small` preset
-    measures: Path | None = None  # a checkpoint to measure again, in place of training
+    # A checkpoint to measure again, in place of training. A relative path is inside an earlier arm's study.
+    measures: Path | None = None
 
 
 def _arms() -> list[Arm]:
@@ -54,9 +56,7 @@ def _arms() -> list[Arm]:
             "analyses": ["substitute", "depth"],
             "batch_size": 1,
             "max_steps": 80,
-            "max_documents": 24,
-            "max_windows_per_document": 1,
-            "window_limits": {"depth": 2},
+            **_SMOL_LIMITS,
             "training": {
                 "max_documents": SMOL_DOCUMENTS,
                 "max_eval_windows": 8,
@@ -64,6 +64,10 @@ def _arms() -> list[Arm]:
             },
         }
         arms.append(Arm(f"smollm2/{variant}", "code", study))
+    # With the same ids for both models, a gap is what they learned and not what they are given.
+    study = {"analyses": ["depth"], "options": {"depth": {"rotate_by": "text"}}, "context": 512}
+    control = Path("smollm2", "rand_axial", "code", "rand_axial", "seed-0")
+    arms.append(Arm("smollm2/rand_axial-true-ids", "code", study | _SMOL_LIMITS, measures=control))
     return arms
 
 
@@ -79,9 +83,10 @@ def run_arm(arm: Arm, data: Path, out: Path) -> Path:
         limits = {
             name: small[name] for name in ("max_documents", "max_windows_per_document", "window_limits")
         }
-        config = AnalyzeConfig(
-            checkpoints=[arm.measures], data=source, split="validation", **limits, **common
-        )
+        checkpoint = out / arm.measures
+        if not checkpoint.exists():
+            raise FileNotFoundError(f"{arm.name} measures {checkpoint}. Run the arm that trains it first.")
+        config = AnalyzeConfig(checkpoints=[checkpoint], data=source, split="validation", **limits | common)
         return run_analysis(config)
     if arm.name.startswith("smollm2/"):
         common["training"] = {**common["training"], "from_checkpoint": str(_converted(source, out))}

@@ -158,6 +158,11 @@ def pretrained(arms: Arms) -> str:
         ["Loss, on the ids that it was tuned with", *map(_loss, both), estimate(loss_gap(*both))],
         ["Loss, on the text's ids", *losses, estimate(loss_gap(*both, "true"))],
     ]
-    for title, name in (("Depth, on the text's labels", "depth_text"), ("Depth, on its own", "depth")):
-        rows.append([title, *(estimate(arm[name]) for arm in both), estimate(depth_gap(*both, name))])
-    return table(["", "True ids", "Random ids", "Difference"], rows)
+    same_ids = both[0], arms["smollm2/rand_axial-true-ids"]
+    for title, two, name in (
+        ("Depth on the text's labels, each given its own ids", both, "depth_text"),
+        ("Depth on the text's labels, both given the text's ids", same_ids, "depth_text"),
+        ("Depth on its own labels", both, "depth"),
+    ):
+        rows.append([title, *(estimate(arm[name]) for arm in two), estimate(depth_gap(*two, name))])
+    return table(["", "Tuned with true ids", "With random ids", "Difference"], rows)
