@@ -23,6 +23,8 @@ _SEEDS = [0, 1, 2]
 _EDITS = ["depth", "merge", "split", "substitute"]
 # A ladder four times slower may put the well four times further out.
 _WIDE_DEPTH = {"analyses": ["depth"], "max_displacement": 16}
+# When a control is given the text's ids too, a gap is what the models learned and not what they are given.
+_TRUE_IDS = {"analyses": ["depth"], "options": {"depth": {"rotate_by": "text"}}}
 _SMOL_LIMITS = {"max_documents": 24, "max_windows_per_document": 1, "window_limits": {"depth": 2}}
 
 
@@ -64,10 +66,11 @@ def _arms() -> list[Arm]:
             },
         }
         arms.append(Arm(f"smollm2/{variant}", "code", study))
-    # With the same ids for both models, a gap is what they learned and not what they are given.
-    study = {"analyses": ["depth"], "options": {"depth": {"rotate_by": "text"}}, "context": 512}
     control = Path("smollm2", "rand_axial", "code", "rand_axial", "seed-0")
-    arms.append(Arm("smollm2/rand_axial-true-ids", "code", study | _SMOL_LIMITS, measures=control))
+    study = {**_TRUE_IDS, **_SMOL_LIMITS, "context": 512}
+    arms.append(Arm("smollm2/rand_axial-true-ids", "code", study, measures=control))
+    study = _TRUE_IDS | _WIDE_DEPTH
+    arms.append(Arm("swap/rand_axial-true-ids", "code", study, measures=CHECKPOINTS / "rand_axial"))
     return arms
 
 
