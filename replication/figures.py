@@ -21,8 +21,7 @@ def curves(arms: Arms) -> Figure:
         grid, (("depth", "own labels"), ("depth_text", "the text's")), strict=True
     ):
         for axes, corpus in zip(row, CORPORA, strict=True):
-            with_flat = name != "depth" and f"{corpus}/flat" in arms
-            models = (*PAIR, "flat") if with_flat else PAIR
+            models = PAIR if name == "depth" else (*PAIR, "flat")
             _draw(axes, {model: arms[f"{corpus}/{model}"][name] for model in models})
             x, y = _X * (name != "depth"), "U(k)" * (axes is row[0])
             label(axes, f"{CORPUS_NAMES[corpus]}, {labels}", x, y)

@@ -10,27 +10,18 @@ from hrope_hf.files import write_atomically
 from hrope_hf.report.drawing import figure_bytes
 
 from . import figures, tables
-from .arms import ARMS, CORPORA, PAIR
+from .arms import ARMS
+from .cells import estimate
 from .claims import Arms, claims
-from .saved import RESULTS, load_arm
+from .contrasts import depth_gap
+from .saved import load_arm
 
 ROOT = Path(__file__).parents[1]
 _HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- /headline -->)", re.S)
 
 
 def load_arms() -> Arms:
-    """The saved arms. The page needs the pair on every corpus and the sweep. The rest may come later."""
-    needed = {f"{corpus}/{variant}" for corpus in CORPORA for variant in PAIR}
-    needed |= {name for name in ARMS if name.startswith("sweep/")}
-    return {name: load_arm(arm) for name, arm in ARMS.items() if name in needed or (RESULTS / name).exists()}
-
-
-def _missing(arms: Arms) -> dict[str, list[str]]:
-    """The models that have no results, by group."""
-    groups: dict[str, list[str]] = {}
-    for group, model in (name.split("/") for name in ARMS if name not in arms):
-        groups.setdefault(group, []).append(model)
-    return groups
+    return {name: load_arm(arm) for name, arm in ARMS.items()}
 
 
 def page_texts(arms: Arms) -> dict[Path, str]:
@@ -40,7 +31,7 @@ def page_texts(arms: Arms) -> dict[Path, str]:
     )
     counts = Counter(claim.verdict for claim in claims(arms))
     template = environment.get_template("results.md.jinja")
-    page = template.render(arms=arms, tables=tables, counts=counts, missing=_missing(arms))
+    page = template.render(arms=arms, tables=tables, counts=counts, estimate=estimate, depth_gap=depth_gap)
     readme = _HEADLINE.sub(lambda _: f"{tables.headline(arms)}\n", (ROOT / "README.md").read_text("utf-8"))
     return {ROOT / "docs" / "results.md": page, ROOT / "README.md": readme}
 

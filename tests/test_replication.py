@@ -125,15 +125,16 @@ def test_the_page_and_the_readme_show_the_saved_results():
 
 def test_saved_results_hold_no_local_path():
     files = [*RESULTS.rglob("*.json"), *CARDS.rglob("*.md"), *CARDS.rglob("training.json")]
-    assert len(files) >= len(load_arms()) + len(PAIR)
+    assert len(files) >= len(ARMS) + len(VARIANTS)
     assert [path for path in files if re.search(r'["`\s=]/\w+/', path.read_text("utf-8"))] == []
 
 
-def test_every_variant_has_an_arm_on_code_and_once_trained_a_card():
-    assert {f"code/{variant}" for variant in VARIANTS} <= set(ARMS)
-    for variant in {*PAIR, *(folder.name for folder in (RESULTS / "code").iterdir())}:
-        card = (CARDS / f"{variant}.md").read_text("utf-8")
-        assert "not on the Hub" in card and f"--variants {variant} " in card
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_has_an_arm_on_code_and_a_listed_card(variant):
+    assert f"code/{variant}" in ARMS
+    card = (CARDS / f"{variant}.md").read_text("utf-8")
+    assert "not on the Hub" in card and f"--variants {variant} " in card
+    assert f"({variant}.md)" in (CARDS / "README.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("variant", PAIR)
