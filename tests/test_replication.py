@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hrope_hf import StudyConfig, analysis, load_corpus, run_study
 from hrope_hf.analysis import CorpusRecord, DepthResult, Results, Run
 from replication import contrasts, verdicts
-from replication.arms import ARMS, CORPORA, PAIR, Arm
+from replication.arms import ARMS, CORPORA, PAIR, Arm, run_arm
 from replication.cards import CARDS
 from replication.cells import estimate, number
 from replication.page import load_arms, page_texts
@@ -116,6 +116,11 @@ def test_verdicts_on_no_effect_and_on_wells():
     assert well_verdict([-1, -2, -3, -4], has_well=False) == NOT_REPRODUCED
     assert well_verdict([-1, -2, -3], has_well=False) == UNRESOLVED
     assert well_verdict([-1, -2, -2, -1.9], has_well=False, rebound=0.1) == UNRESOLVED
+
+
+def test_an_arm_that_measures_another_names_the_missing_checkpoint(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"seed-0\. Run the arm that trains it first"):
+        run_arm(ARMS["smollm2/rand_axial-true-ids"], tmp_path, tmp_path)
 
 
 def test_the_page_and_the_readme_show_the_saved_results():
