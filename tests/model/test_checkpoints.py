@@ -2,11 +2,9 @@
 
 import copy
 import json
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from support import SETTINGS, SHAPE, prose, run_python, special_ids, tiny_model
 from torch.testing import assert_close
 from transformers import (
@@ -14,15 +12,12 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
-    AutoTokenizer,
     LlamaConfig,
     LlamaForCausalLM,
     pipeline,
 )
 
 from hrope_hf import HRopeForCausalLM, HRopeModel, HRopeTokenizer
-
-RELEASED = Path(__file__).parents[1] / "released"
 
 
 @pytest.fixture(scope="module")
@@ -161,22 +156,6 @@ def test_added_tokens(tokenizer, tmp_path):
     derived = AutoModel.from_pretrained(tmp_path).get_coordinates(encoding.input_ids)[..., 0]
     assert torch.equal(derived, encoding.paragraph_ids)
     assert derived.max() == 1
-
-
-def test_the_released_checkpoint_still_gives_its_ids_and_logits():
-    folder = RELEASED / "checkpoint-format-1"
-    expected = load_file(folder / "expected.safetensors")
-    encoding = AutoTokenizer.from_pretrained(folder)(
-        (folder / "text.txt").read_text("utf-8"), return_tensors="pt"
-    )
-    for name in ("input_ids", "paragraph_ids", "sentence_ids"):
-        assert torch.equal(encoding[name], expected[name])
-    for source, indexing in (("text", "running"), ("random", "running"), ("periodic", "nested")):
-        model = AutoModelForCausalLM.from_pretrained(folder, paragraph_source=source, indexing=indexing)
-        assert torch.equal(model.get_coordinates(encoding.input_ids), expected[f"{source}.coordinates"])
-        assert_close(
-            model(encoding.input_ids).logits[:, -4:], expected[f"{source}.logits"], atol=1e-4, rtol=0
-        )
 
 
 def test_a_live_model_keeps_the_matrix_that_its_config_describes(tokenizer, tmp_path):

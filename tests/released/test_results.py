@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
+import pytest
 from safetensors.numpy import load_file
 
-from hrope_hf.analysis import load_results
+from hrope_hf.analysis import compare, load_results
 from hrope_hf.report import write_report
 
-FOLDER = Path(__file__).parents[1] / "released" / "results-schema-1"
+FOLDER = Path(__file__).parent / "results-schema-1"
 
 
 def assert_kept(old, new, arrays, place="results"):
@@ -35,3 +36,9 @@ def test_a_result_of_every_analysis_opens_whole_and_is_reported(tmp_path):
     write_report(results, tmp_path)
     depth = saved["runs"][0]["results"]["depth"]["depth"]
     assert f"{abs(depth):.3f}" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("name", "figure"), [("depth", "depth"), ("merge", "effect"), ("split", "effect")])
+def test_the_saved_sums_give_the_saved_figures(name, figure):
+    (result,) = load_results(FOLDER).select(name)
+    assert compare(result, result).a == pytest.approx(getattr(result, figure), abs=1e-7)
