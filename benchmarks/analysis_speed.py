@@ -24,14 +24,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
 from hrope_hf import HRopeTokenizer, analysis, convert
-from hrope_hf.analysis.curves import CurveOptions
-from hrope_hf.analysis.edits import site_effects
-from hrope_hf.analysis.estimators import depth_from_sums
-from hrope_hf.analysis.heads import HeadCells
-from hrope_hf.analysis.probe import probing
-from hrope_hf.analysis.results import PairSums
-from hrope_hf.analysis.sites import find_sites
+from hrope_hf.analysis.paragraphs.edits import site_effects
+from hrope_hf.analysis.paragraphs.heads import HeadCells
+from hrope_hf.analysis.paragraphs.sites import find_sites
+from hrope_hf.analysis.probes.attention import probing
 from hrope_hf.data import iter_windows, load_corpus
+from hrope_hf.results.curves import CurveOptions
+from hrope_hf.results.depth import depth_from_sums
+from hrope_hf.results.effects import PairSums
 
 Rows = Iterator[tuple[str, str, str]]  # what was measured, the figure, the target
 

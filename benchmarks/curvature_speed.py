@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from hrope_hf import analysis
-from hrope_hf.analysis.encoders import any_windows
-from hrope_hf.analysis.loading import open_subject
+from hrope_hf.analysis.subject.encoder_windows import any_windows
+from hrope_hf.analysis.subject.subject import open_subject
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 

@@ -17,7 +17,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from hrope_hf import TrainConfig, convert, load_corpus, train
-from hrope_hf.files import read_json
+from hrope_hf.core.safe_writes import read_json
 from hrope_hf.training.memory import keep_freed_memory
 from hrope_hf.training.starting_point import make_model, make_tokenizer
 

@@ -5,19 +5,20 @@ import os
 import re
 import shutil
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
-
 from .analysis import Results, Run, load_results
-from .analysis.loading import model_hash, open_subject
 from .analysis.registry import ANALYSES
-from .analysis.settings import Settings
-from .analysis.storage import RESULTS_FILE
-from .analysis.sweeps import processes
+from .analysis.subject.settings import Settings
+from .analysis.subject.subject import model_hash, open_subject
+from .core.folders import Plan, check_folder, working_in
+from .core.options import check_list, option
+from .core.processes import processes, wait_for_everyone
+from .core.public_names import public_name
+from .core.safe_writes import read_json
 from .data import (
     corpus_hash,
     describe_corpus,
@@ -27,19 +28,17 @@ from .data import (
     load_held_out,
     measure_density,
 )
-from .files import public_name, read_json
-from .flags import option
-from .measuring import (
+from .results.results_file import RESULTS_FILE
+from .study.measurement import (
     PER_ANALYSIS,
     MeasuringConfig,
-    check_list,
+    finish,
     measure,
     measure_steps,
     move_corpus_results,
     saved_steps,
     without_corpus_analyses,
 )
-from .outputs import check_folder, finish, working_in
 
 DEFAULT_ANALYSES = ("depth", "merge", "split", "text_merge", "text_split", "shuffle", "substitute", "pooled")
 # Of those, a model gets what it can use: text-level edits stand in for the coordinate's where one lacks it.
@@ -104,7 +103,7 @@ def run_analysis(config: AnalyzeConfig) -> Path:
     settings = {**config.to_dict(), "data": public_name(config.data)}
     # The inputs count by their content, wherever they now lie.
     plan = {name: value for name, value in settings.items() if name not in ("data", "checkpoints")}
-    out = check_folder(config.out, plan, {}, resume=config.resume)
+    out = check_folder(config.out, Plan(plan), resume=config.resume)
 
     documents, split = _read_documents(config)
     loading = ("context", "rules", "tokenizer", "revision", "trust_remote_code", "seed")
@@ -115,13 +114,13 @@ def run_analysis(config: AnalyzeConfig) -> Path:
         for own in is_hrope
     ]
     hashes["the corpus"] = corpus_hash(documents)
-    check_folder(out, plan, hashes, resume=config.resume)
+    check_folder(out, Plan(plan, hashes), resume=config.resume)
     if is_main and by_default:
         print(_LESS_WORK, flush=True)
-    _wait_for_everyone()
+    wait_for_everyone()
 
-    with working_in(out, plan, hashes) if is_main else nullcontext():
-        _wait_for_everyone()
+    with working_in(out, Plan(plan, hashes)) if is_main else nullcontext():
+        wait_for_everyone()
         if (out / RESULTS_FILE).exists():
             results = load_results(out)
         else:
@@ -129,11 +128,11 @@ def run_analysis(config: AnalyzeConfig) -> Path:
             results.settings = {**settings, "context": keywords["context"]}
             for record in results.corpora.values():
                 record.source, record.split = settings["data"], split
-        _wait_for_everyone()
+        wait_for_everyone()
         if is_main:
             finish(results, out)
             shutil.rmtree(out / WORK_FOLDER, ignore_errors=True)
-    _wait_for_everyone()
+    wait_for_everyone()
     return out
 
 
@@ -242,11 +241,8 @@ def _is_folder(checkpoint: Any) -> bool:
 
 def _training_record(checkpoint: Any) -> dict[str, Any] | None:
     path = Path(checkpoint, _TRAINING_RECORD) if _is_folder(checkpoint) else None
-    record = read_json(path) if path and path.is_file() else None
     # Another tool may have left a file of the same name.
-    return record if isinstance(record, dict) and "record_version" in record else None
-
-
-def _wait_for_everyone() -> None:
-    if processes()[1] > 1:
-        PartialState().wait_for_everyone()
+    with suppress(ValueError):
+        if path and path.is_file() and "record_version" in (record := read_json(path)):
+            return record
+    return None

@@ -10,8 +10,10 @@ import torch
 from huggingface_hub import ModelCard
 from transformers.utils import cached_file
 
-from .files import claim_folder, public_name, write_json
-from .loading import load_config, load_whole
+from .core.checkpoints import load_config, load_model
+from .core.folders import claim_folder
+from .core.public_names import public_name
+from .core.safe_writes import write_json
 from .model.modeling_hrope import FAMILIES
 from .model.rotary import PARAGRAPH_ROW, HRopeRotary
 from .model.tokenization_hrope import HRopeTokenizer
@@ -51,7 +53,7 @@ def convert(
         raise ValueError(f"Unknown mode {mode!r}. Choose 'axial' or 'exact'.")
     is_live = isinstance(source, torch.nn.Module)
     name = source.config.name_or_path if is_live else str(source)
-    stock_config = source.config if is_live else load_config(name, revision)
+    stock_config = source.config if is_live else load_config(name, revision=revision)
     model_class = _family(stock_config)
     if tokenizer is None and not name:
         raise ValueError("This model wasn't loaded from a checkpoint, so pass its tokenizer: tokenizer=...")
@@ -75,13 +77,13 @@ def convert(
         source_metadata=_source_metadata(name, revision),
     )
 
-    stock = source if is_live else load_whole(name, dtype=dtype, revision=revision)
+    stock = source if is_live else load_model(name, dtype=dtype, revision=revision)
     if not hasattr(stock, "lm_head"):
         raise ValueError(f"convert needs a causal language model, not a {type(stock).__name__}.")
     # A live source keeps its own tensors. Tied ones are copied once, and stay tied.
     weights = copy.deepcopy(stock.state_dict()) if is_live else stock.state_dict()
     weights.update(HRopeRotary(config).state_dict(prefix="model.rotary_emb."))
-    model = load_whole(
+    model = load_model(
         None, model_class, config=config, state_dict=weights, dtype=stock.dtype if dtype == "auto" else dtype
     )
     model.generation_config = copy.deepcopy(stock.generation_config)
@@ -109,7 +111,7 @@ def _measure(tokenizer: Any, corpus: Any, rules: str | None) -> tuple[HRopeToken
     if corpus is None:
         rules = rules or getattr(tokenizer, "rules", "prose")
         return HRopeTokenizer.wrap(tokenizer, rules=rules), DEFAULT_UNIT_TOKENS
-    from . import data  # Imported late, since `datasets` is slow to import and models don't need it.
+    from . import data
 
     split = "train" if data.has_splits(corpus) else None
     documents = data.load_corpus(corpus, split, max_documents=DENSITY_DOCUMENTS)
@@ -163,7 +165,7 @@ class ConvertConfig:
 
 def run_conversion(config: ConvertConfig) -> Path:
     """Convert, measure the cost if there is a corpus, and save with `conversion.json`."""
-    out = claim_folder(config.out, create=False)
+    out = claim_folder(config.out)
     corpus = held_out = None
     if config.data is not None:
         from . import data
@@ -209,7 +211,7 @@ def _measure_cost(config: ConvertConfig, model: Any, tokenizer: Any, documents: 
     print(data.describe_corpus(documents, tokenizer.rules, data.measure_density(windows)))
     windows = evenly_spread(windows, config.max_eval_windows)
     # In float32: half precision's own error is larger than the cost being measured.
-    before = mean_loss(load_whole(config.checkpoint, dtype=torch.float32, revision=config.revision), windows)
+    before = mean_loss(load_model(config.checkpoint, dtype=torch.float32, revision=config.revision), windows)
     after = mean_loss(copy.deepcopy(model).float(), windows)
     print(
         f"Loss over {after['tokens']:,} tokens: {before['token_loss']:.4f} nats before, "

@@ -5,15 +5,16 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel
 
 from .analysis import Run, load_results
-from .files import claim_folder, read_json
-from .loading import load_hrope_config, load_whole
+from .core.checkpoints import load_adapter, load_hrope_config, load_model
+from .core.folders import claim_folder
+from .core.types import StrPath
+from .model.configuration_hrope import HRopeConfig
 from .report.model_card import RECORD_FILES, model_card
 
 # What an earlier push may have left, that would be taken for part of the new model. The history keeps it.
@@ -53,7 +54,7 @@ def publish(config: PublishConfig) -> list[str]:
     releases = _releases(Path(config.checkpoint), config.repo_id)
     for release in releases:
         validate_repo_id(release.repo_id)
-    cards = None if config.save_cards is None else claim_folder(config.save_cards, create=False)
+    cards = None if config.save_cards is None else claim_folder(config.save_cards)
     pushing = not config.dry_run and cards is None
     if pushing and get_token() is None:
         raise ValueError("No Hub token was found. Run `hf auth login`, or set HF_TOKEN.")
@@ -112,14 +113,13 @@ def findings_of(run: Run) -> list[str]:
     return [f"{name}: {result.describe()}" for name, result in run.results.items()]
 
 
-def _stage(folder: Path, stage: Path) -> Any:
+def _stage(folder: Path, stage: Path) -> HRopeConfig:
     """Save a self-contained copy of the checkpoint, and return its config."""
     tokenizer_source: str | Path = folder
     if (folder / "adapter_config.json").exists():
-        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
-        model = _merged(folder, base)
+        model = load_adapter(folder, _load).merge_and_unload()
         if not (folder / "tokenizer_config.json").exists():
-            tokenizer_source = base
+            tokenizer_source = model.name_or_path
     else:
         model = _load(folder)
         if not (folder / "tokenizer_config.json").exists():
@@ -133,22 +133,9 @@ def _stage(folder: Path, stage: Path) -> Any:
     return model.config
 
 
-def _load(source: str | Path) -> Any:
+def _load(source: StrPath, revision: str | None = None) -> PreTrainedModel:
     load_hrope_config(source)
-    return load_whole(source)
-
-
-def _merged(adapter: Path, base: str | None) -> Any:
-    try:
-        from peft import PeftModel
-    except ImportError:
-        raise ValueError(f"{adapter} is a PEFT adapter. Run `pip install peft` to merge it.") from None
-    if not base:
-        raise ValueError(
-            f"{adapter} names no base model, as when the base was never saved. Save the base, and put its "
-            "folder in adapter_config.json as base_model_name_or_path."
-        )
-    return PeftModel.from_pretrained(_load(base), adapter).merge_and_unload()
+    return load_model(source, revision=revision)
 
 
 def _push(stage: Path, repo_id: str, private: bool) -> str:

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from hrope_hf.analysis import Results
-from hrope_hf.files import read_json, write_json
-from hrope_hf.loading import load_hrope_config
+from hrope_hf.core.checkpoints import load_hrope_config
+from hrope_hf.core.safe_writes import read_json, write_json
 from hrope_hf.publish import UNPUBLISHED, findings_of
 from hrope_hf.report.model_card import model_card
 

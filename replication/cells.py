@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hrope_hf.analysis.records import NOT_IDENTIFIABLE, Interval
+from hrope_hf.results.base import NOT_IDENTIFIABLE, Interval
 
 CORPUS_NAMES = {"code": "Code", "wikitext2": "WikiText-2", "web": "Web"}
 _FIGURES = ("depth", "effect", "gap", "change", "value")

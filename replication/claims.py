@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from hrope_hf.analysis.substitution import IDS
-from hrope_hf.analysis.text_statistics import STATISTICS
-from hrope_hf.report.sections.statistics import against_depth
+from hrope_hf.analysis.paragraphs.corpus_statistics import STATISTICS
+from hrope_hf.analysis.paragraphs.substitution import IDS
+from hrope_hf.report.sections.paragraphs.statistics import against_depth
 
 from . import paper, verdicts
 from .arms import CORPORA, PAIR

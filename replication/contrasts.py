@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from hrope_hf.analysis import GapResult, SpreadResult
-from hrope_hf.analysis.comparisons import gap_of_samples, spread_of_samples
-from hrope_hf.analysis.estimators import effect_sample
-from hrope_hf.analysis.intervals import DRAWS, draw_weights, interval, mean_and_interval
 from hrope_hf.report.blocks import Estimate
+from hrope_hf.results.comparisons import gap_of_samples, spread_of_samples
+from hrope_hf.results.depth import effect_sample
+from hrope_hf.results.intervals import DRAWS, draw_weights, interval, mean_and_interval
 
 from .saved import Saved, draw_seed
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from hrope_hf.files import write_atomically
+from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.report.drawing import figure_bytes
 
 from . import figures, tables

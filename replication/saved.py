@@ -20,11 +20,11 @@ from hrope_hf.analysis import (
     average,
     load_results,
 )
-from hrope_hf.analysis.curves import curves
-from hrope_hf.analysis.intervals import DRAWS, draw_weights
-from hrope_hf.analysis.shuffle_results import average_shuffles, change_sample
-from hrope_hf.analysis.substitution import average_substitutions
-from hrope_hf.files import write_atomically
+from hrope_hf.analysis.paragraphs.substitution import average_substitutions
+from hrope_hf.core.safe_writes import write_atomically
+from hrope_hf.results.curves import curves
+from hrope_hf.results.intervals import DRAWS, draw_weights
+from hrope_hf.results.shuffle import average_shuffles, change_sample
 
 from .arms import CORPORA, Arm
 

@@ -2,8 +2,8 @@
 
 from itertools import product
 
-from hrope_hf.analysis.text_statistics import STATISTICS
-from hrope_hf.report.sections.statistics import against_depth
+from hrope_hf.analysis.paragraphs.corpus_statistics import STATISTICS
+from hrope_hf.report.sections.paragraphs.statistics import against_depth
 
 from . import paper
 from .arms import BASELINES, CORPORA, OTHERS, PAIR, TOP_FREQUENCIES

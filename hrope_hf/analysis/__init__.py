@@ -1,33 +1,34 @@
 """Measure how a model's attention treats paragraphs. docs/analysis.md is the guide."""
 
-from .comparisons import average, compare, spread
-from .depth import compression_depth
-from .edits import fake_merge, fake_split
-from .estimators import estimate_depth
-from .example import ExampleResult, single_example
-from .interventions import Intervention
-from .paths.bending import curvature
-from .paths.boundaries import edit_deflection
-from .paths.cues import deflection
+from hrope_hf.results.base import Result
+from hrope_hf.results.comparisons import average, compare, spread
+from hrope_hf.results.depth import estimate_depth
+from hrope_hf.results.effects import DepthResult, EditResult, GapResult, Skipped, SpreadResult
+from hrope_hf.results.results_file import CorpusRecord, Results, Run, load_results
+from hrope_hf.results.shuffle import ShuffleResult, compare_shuffles
+from hrope_hf.results.summary import Comparison, Summary, summarize
+
+from .paragraphs.corpus_statistics import StatisticsResult, corpus_statistics
+from .paragraphs.depth import compression_depth
+from .paragraphs.edits import fake_merge, fake_split
+from .paragraphs.example import ExampleResult, single_example
+from .paragraphs.interventions import Intervention
+from .paragraphs.pooled import PooledResult, pooled_attention
+from .paragraphs.shuffle import paragraph_shuffle
+from .paragraphs.substitution import SubstitutionResult, substitute
+from .paragraphs.text_edits import text_merge, text_split
+from .paths.curvature import curvature
+from .paths.deflection import deflection
+from .paths.edit_deflection import edit_deflection
+from .paths.landscape import landscape
 from .paths.metric import effective_metric
-from .paths.terrain import landscape
-from .pooled import PooledResult, pooled_attention
-from .probe import mean_attention
-from .records import Result
+from .probes.attention import mean_attention
 from .registry import ANALYSES
-from .results import DepthResult, EditResult, GapResult, Skipped, SpreadResult
-from .shuffle import paragraph_shuffle
-from .shuffle_results import ShuffleResult, compare_shuffles
-from .spectra.attention import spectrum
+from .spectra.frequencies import well_by_frequency
 from .spectra.harmonics import phase_sweep
 from .spectra.phases import rotary_phases
-from .spectra.silencing import well_by_frequency
-from .storage import CorpusRecord, Results, Run, load_results
-from .substitution import SubstitutionResult, substitute
+from .spectra.spectrum import spectrum
 from .suite import SuiteOutput, run_analyses
-from .summary import Comparison, Summary, summarize
-from .text_edits import text_merge, text_split
-from .text_statistics import StatisticsResult, corpus_statistics
 
 __all__ = [
     "ANALYSES",

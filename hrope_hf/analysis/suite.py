@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from .loading import NotApplicable, open_subject
-from .records import Result
+from hrope_hf.results.base import Result
+from hrope_hf.results.effects import Skipped
+from hrope_hf.results.results_file import CorpusRecord
+
 from .registry import ANALYSES
-from .results import Skipped
-from .settings import Options
-from .storage import CorpusRecord
+from .subject.settings import Options
+from .subject.subject import NotApplicable, open_subject
 
 
 @dataclass(frozen=True, kw_only=True)

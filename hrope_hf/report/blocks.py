@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from matplotlib.figure import Figure
 
-from ..analysis.records import NOT_IDENTIFIABLE, Interval
+from hrope_hf.results.base import NOT_IDENTIFIABLE, Interval
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 

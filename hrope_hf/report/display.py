@@ -3,14 +3,15 @@
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from ..analysis.records import Result
-from ..analysis.results import DepthResult
-from ..analysis.storage import Results
+from hrope_hf.results.base import Result
+from hrope_hf.results.effects import DepthResult
+from hrope_hf.results.results_file import Results
+
 from .drawing import figure_bytes
 from .findings import Findings
 from .page import data_url, render_page
 from .registry import plotters
-from .sections.depth import plot_curves
+from .sections.paragraphs.depth import plot_curves
 
 
 def plot(result: Result | Results) -> Figure:

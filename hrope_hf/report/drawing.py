@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..analysis.records import NOT_IDENTIFIABLE
+from hrope_hf.results.base import NOT_IDENTIFIABLE
+
 from .blocks import Estimate
 
 INK, MUTED, GRID = "#1f2933", "#616e7c", "#e4e7eb"

@@ -3,9 +3,10 @@
 from functools import cached_property
 from typing import Any, TypeVar
 
-from ..analysis.records import Result
-from ..analysis.storage import Results, Run
-from ..analysis.summary import Comparison, Summary, summarize
+from hrope_hf.results.base import Result
+from hrope_hf.results.results_file import Results, Run
+from hrope_hf.results.summary import Comparison, Summary, summarize
+
 from .drawing import look
 
 Kind = TypeVar("Kind", bound=Result)

@@ -1,14 +1,15 @@
 """The main findings in a few lines: for the top of the page, and for the terminal."""
 
-from ..analysis.pooled import PooledResult
-from ..analysis.records import describe_estimate
-from ..analysis.results import DepthResult, EditResult
-from ..analysis.storage import Results
+from hrope_hf.analysis.paragraphs.pooled import PooledResult
+from hrope_hf.results.base import describe_estimate
+from hrope_hf.results.effects import DepthResult, EditResult
+from hrope_hf.results.results_file import Results
+
 from .blocks import Cell, Estimate, Table, Verdict
 from .findings import Findings
-from .sections.depth import depth_table, labelled_depths
-from .sections.edits import edit_name, edit_table
-from .sections.gaps import gap_table
+from .sections.paragraphs.depth import depth_table, labelled_depths
+from .sections.paragraphs.edits import edit_name, edit_table
+from .sections.paragraphs.gaps import gap_table
 
 _MOST_LINES = 30
 

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..files import read_json
+from hrope_hf.core.safe_writes import read_json
 
 RECORD_FILES = ("training.json", "conversion.json")
 ABOUT = {

@@ -8,8 +8,9 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ..analysis.storage import Results
-from ..files import write_atomically
+from hrope_hf.core.safe_writes import write_atomically
+from hrope_hf.results.results_file import Results
+
 from .blocks import Chart, Estimate, Section, Table, Verdict
 from .drawing import figure_bytes
 from .findings import Findings

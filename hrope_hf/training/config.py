@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..data import load_corpus, load_held_out
-from ..files import public_name
-from ..flags import option
-from ..model.configuration_hrope import check_choice, variant_fields
+from hrope_hf.core.options import option
+from hrope_hf.core.public_names import public_name, without_paths
+from hrope_hf.data import load_corpus, load_held_out
+from hrope_hf.model.configuration_hrope import check_choice, variant_fields
+
 from .presets import FINE_TUNING, SIZES
 
 # What a checkpoint fixes, and `from_checkpoint` therefore excludes.
@@ -139,8 +140,4 @@ class TrainConfig:
         for name in ("data", "from_checkpoint", "tokenizer"):
             if record[name] is not None:
                 record[name] = public_name(record[name])
-        record["trainer"] = {
-            name: public_name(value) if isinstance(value, str | Path) and Path(value).is_absolute() else value
-            for name, value in self.trainer.items()
-        }
-        return record
+        return without_paths(record)

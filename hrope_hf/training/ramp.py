@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..model.rotary import PARAGRAPH_ROW, SENTENCE_ROW
+from hrope_hf.model.rotary import PARAGRAPH_ROW, SENTENCE_ROW
 
 
 class FrequencyRamp(TrainerCallback):

@@ -1,7 +1,6 @@
 """A training run, from a corpus to a checkpoint and its record."""
 
 import hashlib
-import json
 import math
 import shutil
 from collections.abc import Callable
@@ -11,9 +10,12 @@ from typing import Any
 
 import torch
 
-from ..data import corpus_hash, describe_corpus, make_windows, measure_density
-from ..files import claim_folder, read_json, write_json
-from ..model.rotary import PARAGRAPH_ROW, initial_momenta
+from hrope_hf.core.folders import Plan, claim_folder
+from hrope_hf.core.safe_writes import read_json, write_json
+from hrope_hf.core.types import Fields
+from hrope_hf.data import corpus_hash, describe_corpus, make_windows, measure_density
+from hrope_hf.model.rotary import PARAGRAPH_ROW, initial_momenta
+
 from .config import TrainConfig
 from .metrics import evenly_spread
 from .ramp import FrequencyRamp
@@ -37,7 +39,7 @@ def train(config: TrainConfig) -> Path:
     """
     config = config.resolved()
     assert config.context is not None
-    out = claim_folder(config.out, resume=config.resume, create=False)
+    out = claim_folder(config.out, resume=config.resume, markers=[RECORD_FILE, PLAN_FILE])
     args = training_arguments(config)
     say: Callable[..., None] = print if args.process_index == 0 else lambda *_, **__: None
 
@@ -154,28 +156,28 @@ def _folder_hash(source: str | Path | None) -> str | None:
     return digest.hexdigest()
 
 
-def _check_resume(out: Path, plan: dict[str, Any]) -> bool:
+def _check_resume(out: Path, record: Fields) -> bool:
     """Whether the folder holds this very run, finished. Raises if it holds another."""
-    saved_file = next((out / name for name in (RECORD_FILE, PLAN_FILE) if (out / name).exists()), None)
-    if saved_file is None:
-        if out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir()):
-            raise FileExistsError(f"{out} holds files, but no training run to resume. Choose another --out.")
+    path = next((out / name for name in (RECORD_FILE, PLAN_FILE) if (out / name).exists()), None)
+    if path is None:
         return False
-    saved, settings = read_json(saved_file), json.loads(json.dumps(plan["settings"]))
+    saved = read_json(path)
     if "record_version" not in saved:
-        raise FileExistsError(f"{saved_file} wasn't written by hrope train. Choose another --out.")
-    changed = [
-        f"{name} was {value!r} and is now {settings.get(name)!r}"
-        for name, value in saved["settings"].items()
-        if settings.get(name) != value and name != "data"  # The text counts, wherever it now lies.
-    ]
-    if any(saved[name] != plan[name] for name in ("data_hash", "held_out_hash")):
-        changed.append("the corpus has changed")
-    if saved.get("start_hash") != plan["start_hash"]:
-        changed.append("the checkpoint or tokenizer that it starts from has changed")
-    if changed:
-        raise ValueError(f"Can't resume {out}: {'; '.join(changed)}. Restore that, or choose another --out.")
-    return saved_file.name == RECORD_FILE
+        raise FileExistsError(f"{path} wasn't written by hrope train. Choose another --out.")
+    _plan(record).check_resumes(_plan(saved), out)
+    return path.name == RECORD_FILE
+
+
+def _plan(record: Fields) -> Plan:
+    hashes = {
+        "the corpus": data_hash(record["data_hash"], record["held_out_hash"]),
+        "the checkpoint or tokenizer that it starts from": record.get("start_hash"),
+    }
+    return Plan({name: value for name, value in record["settings"].items() if name != "data"}, hashes)
+
+
+def data_hash(training_hash: str, held_out_hash: str) -> str:
+    return f"{training_hash}-{held_out_hash}"
 
 
 def _finish(out: Path, record: dict[str, Any], *, keep_checkpoints: bool) -> None:

@@ -9,11 +9,12 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, TokenizersBackend, set_seed
 
-from ..data import choose_rules
-from ..loading import load_hrope_config, load_whole
-from ..model.configuration_hrope import HRopeConfig, variant_fields
-from ..model.modeling_hrope import HRopeForCausalLM
-from ..model.tokenization_hrope import HRopeTokenizer
+from hrope_hf.core.checkpoints import load_hrope_config, load_model
+from hrope_hf.data import choose_rules
+from hrope_hf.model.configuration_hrope import HRopeConfig, variant_fields
+from hrope_hf.model.modeling_hrope import HRopeForCausalLM
+from hrope_hf.model.tokenization_hrope import HRopeTokenizer
+
 from .config import SHAPE_FIELDS, TrainConfig
 
 FIXED_BY_WEIGHTS = {
@@ -76,7 +77,7 @@ def make_model(config: TrainConfig, tokenizer: Any, mean_paragraph_tokens: float
 
     set_seed(config.seed)
     if config.from_checkpoint is not None:
-        model = _load_model(config, fields)
+        model = _fine_tuned_model(config, fields)
     else:
         _check_fields(config.model.keys() - {"rope_theta"}, HRopeConfig)
         model = HRopeForCausalLM(HRopeConfig(**{**_shape(config, tokenizer), **fields}))
@@ -99,7 +100,7 @@ def make_model(config: TrainConfig, tokenizer: Any, mean_paragraph_tokens: float
     return model
 
 
-def _load_model(config: TrainConfig, fields: dict[str, Any]) -> Any:
+def _fine_tuned_model(config: TrainConfig, fields: dict[str, Any]) -> Any:
     assert config.from_checkpoint is not None
     saved = load_hrope_config(config.from_checkpoint)
     if fixed := sorted(config.model.keys() & FIXED_BY_WEIGHTS):
@@ -111,7 +112,7 @@ def _load_model(config: TrainConfig, fields: dict[str, Any]) -> Any:
             "matrix. Leave out "
             "--variant. For a control of this checkpoint, pass --paragraph-source random or periodic."
         )
-    return load_whole(config.from_checkpoint, dtype=torch.float32, **fields)
+    return load_model(config.from_checkpoint, dtype=torch.float32, **fields)
 
 
 def _shape(config: TrainConfig, tokenizer: Any) -> dict[str, Any]:

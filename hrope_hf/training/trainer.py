@@ -176,7 +176,7 @@ class HRopeTrainer(Trainer):
         return output
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        from ..report.model_card import model_card  # Late, since the report package imports Matplotlib.
+        from hrope_hf.report.model_card import model_card
 
         folder = Path(self.args.output_dir)
         model_card(self.model.config, self.hub_model_id, folder).save(folder / "README.md")

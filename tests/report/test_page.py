@@ -28,7 +28,8 @@ from hrope_hf.report import write_report
 from hrope_hf.report.blocks import Chart, Estimate, Table, Verdict
 from hrope_hf.report.findings import Findings
 from hrope_hf.report.headlines import headlines, summary_text
-from hrope_hf.report.sections import gaps, heads, losses, sweeps
+from hrope_hf.report.sections import losses
+from hrope_hf.report.sections.paragraphs import gaps, heads, sweeps
 
 # A user may call a model anything: this is markup, a formula and broken mathematics.
 ODD_NAME = r"=1+1 <script>$\frac$"

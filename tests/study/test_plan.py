@@ -6,9 +6,9 @@ import torch
 import yaml
 
 from hrope_hf import StudyConfig, run_study
-from hrope_hf.flags import make_config
-from hrope_hf.study_jobs import worker_environments
-from hrope_hf.study_plan import make_jobs
+from hrope_hf.cli.flags import make_config
+from hrope_hf.study.jobs import worker_environments
+from hrope_hf.study.plan import make_jobs
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "study.yaml"
 

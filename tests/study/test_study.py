@@ -6,8 +6,9 @@ import pytest
 from filelock import FileLock
 from studies import TINY, snapshot, write_corpus
 
-from hrope_hf import StudyConfig, analysis, run_study, study_jobs
+from hrope_hf import StudyConfig, analysis, run_study
 from hrope_hf.analysis import load_results
+from hrope_hf.study import jobs as study_jobs
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def study(tmp_path_factory):
 @pytest.fixture
 def copy(study, tmp_path, monkeypatch):
     """The finished study in another folder, set to resume. Drawing is tested elsewhere, and is slow."""
-    monkeypatch.setattr("hrope_hf.outputs.write_report", lambda results, out: out / "report.html")
+    monkeypatch.setattr("hrope_hf.study.measurement.write_report", lambda results, out: out / "report.html")
     shutil.copytree(study.out, tmp_path / "out")
     return dataclasses.replace(study, out=tmp_path / "out", resume=True)
 
@@ -104,7 +105,7 @@ def test_resume_refuses_changed_text(copy, tmp_path, split):
 
 
 def test_resume_refuses_the_work_of_another_release(copy, monkeypatch):
-    monkeypatch.setattr("hrope_hf.outputs.package_versions", lambda: {"hrope-hf": "99.0"})
+    monkeypatch.setattr("hrope_hf.core.folders.package_versions", lambda: {"hrope-hf": "99.0"})
     with pytest.raises(ValueError, match="is now 99"):
         run_study(copy)
 
@@ -119,7 +120,7 @@ def test_a_run_trained_on_other_text_never_reaches_the_results(copy):
 
 
 def test_a_study_can_fine_tune_and_notices_another_starting_point(study, tmp_path, monkeypatch):
-    monkeypatch.setattr("hrope_hf.outputs.write_report", lambda results, out: out / "report.html")
+    monkeypatch.setattr("hrope_hf.study.measurement.write_report", lambda results, out: out / "report.html")
     start = shutil.copytree(study.out / "notes/hrope_axial/seed-3", tmp_path / "start")
     settings = {
         "max_steps": 1,

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from scipy import special
 
-from ..layers import require_finite
-from ..means import divide
+from hrope_hf.analysis.probes.layers import require_finite
+from hrope_hf.results.estimates import divide
 
 FLAT, SHARP = 80.0, 100.0  # degrees
 MEASURES = ("final_separation", "layerwise_separation", "curvature_divergence", "angle_gap")

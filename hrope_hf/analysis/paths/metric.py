@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..checkpoints import open_model
-from ..layers import choose_indices, find_layers, find_part, require_finite, require_one_stack
-from ..live import evaluating
-from ..loading import NotApplicable, Subject
-from ..means import divide, listed
-from ..records import Result
+from hrope_hf.analysis.probes.layers import find_layers, find_part, require_finite, require_one_stack
+from hrope_hf.analysis.subject.subject import NotApplicable, Subject
+from hrope_hf.core.checkpoints import open_model
+from hrope_hf.core.live_models import evaluating
+from hrope_hf.core.options import choose_indices
+from hrope_hf.results.base import Result
+from hrope_hf.results.estimates import divide, listed
+
 from .results import MetricResult
 
 _SEPARATE = {
@@ -39,8 +41,7 @@ def effective_metric(
     x is attention's input, after the layer's norm. G leaves out biases, the logits' scale and the rotation,
     so in a rotary model it is the form between two tokens at the same coordinates.
     """
-    hub = {"revision": revision, "trust_remote_code": trust_remote_code}
-    model = open_model(checkpoint, device=None, dtype=None, hub=hub)
+    model = open_model(checkpoint, revision=revision, trust_remote_code=trust_remote_code)
     with evaluating(model):
         return _measure(model.base_model, layer, head)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..means import Mean, map_mean
-from ..records import Interval, Result
-from ..results import HeadMap
+from hrope_hf.results.base import Interval, Result
+from hrope_hf.results.effects import HeadMap
+from hrope_hf.results.estimates import Mean, map_mean
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -10,21 +10,21 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from ..layers import (
+from hrope_hf.analysis.probes.attention import Block
+from hrope_hf.analysis.probes.layers import (
     FEED_FORWARD_OUTPUTS,
     NONLINEARITIES,
-    check_count,
-    choose_indices,
     find_layers,
     find_part,
     first_tensor,
 )
-from ..loading import NotApplicable, Subject, open_subject
-from ..means import Bootstrap, Mean, divide, listed
-from ..pairs import Arrays, add_padded, document_key
-from ..probe import Block
-from ..records import Result
-from ..settings import Options
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import NotApplicable, Subject, open_subject
+from hrope_hf.core.options import check_count, choose_indices
+from hrope_hf.results.base import Result
+from hrope_hf.results.estimates import Bootstrap, Mean, divide, listed
+from hrope_hf.results.pairs import Arrays, add_padded, document_key
+
 from .results import HarmonicsResult, LayerHarmonics
 from .rotation import LEVELS, Rotation, TappedPass, tapping
 from .waves import harmonic_power

@@ -7,13 +7,14 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from ..layers import FEED_FORWARD_OUTPUTS, find_layers, find_part
-from ..loading import Subject, open_subject
-from ..means import Bootstrap, divide, listed, tally
-from ..pairs import Arrays, add_padded
-from ..probe import Block
-from ..records import Result
-from ..settings import Options
+from hrope_hf.analysis.probes.attention import Block
+from hrope_hf.analysis.probes.layers import FEED_FORWARD_OUTPUTS, find_layers, find_part
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.results.base import Result
+from hrope_hf.results.estimates import Bootstrap, divide, listed, tally
+from hrope_hf.results.pairs import Arrays, add_padded
+
 from .results import PhaseResult
 from .rotation import LEVELS, Rotation, tapping
 from .waves import Pairing

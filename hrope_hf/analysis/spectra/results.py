@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..means import Mean
-from ..records import Interval, Result, describe_estimate
-from ..results import HeadMap
+from hrope_hf.results.base import Interval, Result, describe_estimate
+from hrope_hf.results.effects import HeadMap
+from hrope_hf.results.estimates import Mean
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..layers import find_layers, require_one_stack
-from ..loading import NotApplicable, Subject
-from ..probe import IMPLEMENTATION, Observer, probing
+from hrope_hf.analysis.probes.attention import IMPLEMENTATION, Observer, probing
+from hrope_hf.analysis.probes.layers import find_layers, require_one_stack
+from hrope_hf.analysis.subject.subject import NotApplicable, Subject
+
 from .waves import Pairing
 
 TAPPED = f"{IMPLEMENTATION}_tapped"

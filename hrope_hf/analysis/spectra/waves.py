@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import special
 
-from ..means import divide
+from hrope_hf.results.estimates import divide
 
 BANDS = {"low": (0.0, 0.25), "middle": (0.25, 0.75), "high": (0.75, 1.0)}  # as fractions of Nyquist
 

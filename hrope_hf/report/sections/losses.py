@@ -6,9 +6,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..blocks import Cell, Chart, Estimate, Section, Table
-from ..drawing import draw_curve, label, legend, panels, whole_ticks
-from ..findings import Findings
+from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table
+from hrope_hf.report.drawing import draw_curve, label, legend, panels, whole_ticks
+from hrope_hf.report.findings import Findings
 
 _HISTORIES = {"train_history": "training batches", "held_out_history": "held-out sample"}
 

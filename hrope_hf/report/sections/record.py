@@ -2,10 +2,10 @@
 
 import json
 
-from ...analysis.results import Skipped
-from ..blocks import Cell, Section, Table
-from ..findings import Findings
-from ..registry import plotters
+from hrope_hf.report.blocks import Cell, Section, Table
+from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import plotters
+from hrope_hf.results.effects import Skipped
 
 
 def _leftovers(findings: Findings) -> list[Section]:

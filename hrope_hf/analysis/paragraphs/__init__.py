@@ -1,0 +1,1 @@
+"""How a model treats paragraphs: depth, edits, the shuffle, substitution and corpus statistics."""

@@ -1,0 +1,196 @@
+"""Eight statistics of a corpus's paragraphs, from its text alone."""
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from hrope_hf.analysis.probes.embeddings import Embedder
+from hrope_hf.analysis.subject.settings import Settings
+from hrope_hf.analysis.subject.subject import Subject, select_documents
+from hrope_hf.analysis.subject.sweeps import Sweep, run_sweep
+from hrope_hf.core.public_names import public_name
+from hrope_hf.data import choose_rules, corpus_hash
+from hrope_hf.model.segmenter import PARAGRAPH, Segmenter
+from hrope_hf.model.segmenter_bytes import build_machine
+from hrope_hf.model.segmenter_offsets import character_offsets
+from hrope_hf.results.base import NOT_IDENTIFIABLE, Result
+from hrope_hf.results.corpus_statistics import Statistic, lag_sums, length_statistics, similarity_statistics
+from hrope_hf.results.intervals import DRAWS, MIN_DOCUMENTS, draw_weights
+from hrope_hf.results.pairs import Arrays, document_key
+
+EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+# Similarities come from a run of this many paragraphs of each document, which bounds the cost of a book.
+MAX_PARAGRAPHS = 64
+STATISTICS = {
+    "overlap": "word overlap of adjacent paragraphs",
+    "excess_overlap": "excess overlap over shuffled order",
+    "decay_length": "decay length of overlap, in paragraphs",
+    "mean_length": "mean paragraph length, in words",
+    "median_length": "median paragraph length, in words",
+    "length_variation": "coefficient of variation of length",
+    "coherence": "embedding cosine of adjacent paragraphs",
+    "half_life": "half-life of coherence, in paragraphs",
+}
+# Chinese and Japanese have no spaces, so there each character counts as a word.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+# \w lacks combining marks, without which accented and Indic words would fall apart.
+_MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"
+_WORD = re.compile(f"[{_UNSPACED}]|(?:[^\\W{_UNSPACED}]|[{_MARKS}])+")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class StatisticsResult(Result):
+    """A corpus's statistics by name. docs/experiments.md defines them."""
+
+    kind = "corpus_statistics"
+
+    statistics: dict[str, Statistic]
+    # By lag in paragraphs: the similarity, less what it would be in a random order.
+    overlap_curve: dict[int, float] = field(default_factory=dict)
+    coherence_curve: dict[int, float] = field(default_factory=dict)
+    embedding_model: str | None = None  # None if no embeddings were made
+    rules: str = "prose"
+    documents: int = 0
+    paragraphs: int = 0
+
+    def describe(self) -> str:
+        return ", ".join(
+            f"{name} {NOT_IDENTIFIABLE} ({found.reason})"
+            if found.value is None
+            else f"{name}={found.value:.3g}"
+            for name, found in self.statistics.items()
+        )
+
+
+def corpus_statistics(
+    corpus: Any,
+    *,
+    embedding_model: str | os.PathLike[str] | None = EMBEDDING_MODEL,
+    rules: str | None = None,
+    split: str | None = None,
+    max_documents: int | None = None,
+    device: Any = None,
+    seed: int = 0,
+    draws: int = DRAWS,
+    progress: bool = True,
+) -> StatisticsResult:
+    """Lexical persistence, paragraph length and embedding coherence, with intervals over documents.
+
+    Args:
+        embedding_model: A Hub name or a folder. With None, or one that can't be loaded, the two statistics of
+            coherence are missing and say why. The other keywords are those of every analysis.
+    """
+    settings = Settings(split=split, max_documents=max_documents, device=device, seed=seed, draws=draws)
+    documents = select_documents(corpus, settings)[0]
+    keys = [document_key(corpus_hash([document])) for document in documents]
+
+    def sweep(name: str, measure: Callable[[int, Arrays], Arrays]) -> Sweep:
+        return run_sweep(name, keys, measure, folder=None, progress=progress, distributed=False)
+
+    return _measure(documents, keys, rules or choose_rules(documents), embedding_model, settings, sweep)
+
+
+def run_corpus_statistics(
+    subject: Subject, *, embedding_model: str | None = EMBEDDING_MODEL
+) -> dict[str, Result]:
+    rules = subject.tokenizer.rules
+    result = _measure(
+        subject.documents, subject.keys, rules, embedding_model, subject.settings, subject.sweep
+    )
+    return {"corpus_statistics": result}
+
+
+def split_paragraphs(document: Mapping[str, Any], segmenter: Segmenter) -> list[str]:
+    """By the document's own boundaries, or else by a segmenter over bytes, so that no tokenizer has a say."""
+    text, starts = document["text"], document.get("paragraph_starts")
+    if starts is None:
+        data = text.encode()
+        steps = segmenter.scan([np.frombuffer(data, np.uint8)])[0][0]
+        starts = character_offsets(data)[steps == PARAGRAPH].tolist()
+    return [part for start, stop in pairwise([0, *starts, len(text)]) if (part := text[start:stop].strip())]
+
+
+def _measure(
+    documents: Any,
+    keys: Sequence[int],
+    rules: str,
+    embedding_model: str | os.PathLike[str] | None,
+    settings: Settings,
+    sweep: Callable[[str, Callable[[int, Arrays], Arrays]], Sweep],
+) -> StatisticsResult:
+    machine = build_machine(rules)
+    segmenter = Segmenter(np.arange(256), machine.transitions, machine.steps.clip(min=0))
+    embed, missing = _open_embedder(embedding_model, settings.device)
+
+    def measure(index: int, totals: Arrays) -> Arrays:
+        paragraphs = split_paragraphs(documents[index], segmenter)
+        words = [_WORD.findall(paragraph.casefold()) for paragraph in paragraphs]
+        generator = np.random.default_rng((settings.seed, keys[index] % 2**64))
+        first = generator.integers(max(len(paragraphs) - MAX_PARAGRAPHS, 0) + 1)
+        run = slice(first, first + MAX_PARAGRAPHS)
+        record = {
+            "lengths": np.array([*map(len, words)], np.int64),
+            "overlap": lag_sums(_jaccard(words[run])),
+        }
+        if embed is not None:
+            vectors = embed(paragraphs[run]) if len(paragraphs) > 1 else np.zeros((1, 1))
+            record["coherence"] = lag_sums(vectors @ vectors.T)
+        return record
+
+    used = public_name(embedding_model) if embed else None
+    found = sweep(f"statistics-{document_key(embed and embedding_model) % 16**6:06x}", measure).documents
+    records = [found[key] for key in sorted(found)]
+    weights = draw_weights(len(records), settings.draws, settings.seed).astype(np.float64)
+    if len(records) < MIN_DOCUMENTS:
+        weights = weights[:1]
+
+    similarity = partial(similarity_statistics, weights=weights)
+    *lexical, overlap_curve = similarity([record["overlap"] for record in records], fraction=1 / np.e)
+    coherence = half_life = Statistic(reason=missing)
+    coherence_curve: dict[int, float] = {}
+    if embed is not None:
+        coherence, _, half_life, coherence_curve = similarity(
+            [record["coherence"] for record in records], fraction=0.5
+        )
+    lengths = [record["lengths"] for record in records]
+    figures: list[Any] = [*lexical, *length_statistics(lengths, weights), coherence, half_life]
+    return StatisticsResult(
+        statistics=dict(zip(STATISTICS, figures, strict=True)),
+        overlap_curve=overlap_curve,
+        coherence_curve=coherence_curve,
+        embedding_model=used,
+        rules=rules,
+        documents=len(records),
+        paragraphs=sum(map(len, lengths)),
+    )
+
+
+def _open_embedder(name: str | os.PathLike[str] | None, device: Any) -> tuple[Embedder | None, str | None]:
+    """The embedder, or the reason that there is none."""
+    if name is None or name == "none":
+        return None, "no embedding model was chosen"
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(f"embedding_model is {name!r}. Give a Hub name, a folder or None.")
+    try:
+        return Embedder(name, device=device), None
+    except (OSError, ValueError) as error:
+        # The error may name local paths, so it goes to the warning and not into the result.
+        reason = (
+            f"the embedding model {public_name(name)} couldn't be loaded. Check its name and the network."
+        )
+        warnings.warn(f"Coherence and its half-life are missing: {reason} ({error})", stacklevel=4)
+        return None, reason
+
+
+def _jaccard(paragraphs: Sequence[Sequence[str]]) -> np.ndarray:
+    """Shared words over all words, for each two paragraphs' sets of words: [paragraphs, paragraphs]."""
+    sets = [set(words) for words in paragraphs]
+    shared = np.array([[len(a & b) for b in sets] for a in sets]).reshape(len(sets), len(sets))
+    return shared / np.maximum(shared.diagonal()[:, None] + shared.diagonal() - shared, 1)

@@ -1,0 +1,116 @@
+"""The compression curve of a checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any, Unpack
+
+import numpy as np
+
+from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import Subject, Window, open_subject
+from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
+from hrope_hf.results import pairs
+from hrope_hf.results.base import Result
+from hrope_hf.results.curves import BASELINES
+from hrope_hf.results.depth import depth_from_documents, not_identifiable
+from hrope_hf.results.effects import DepthResult
+
+from .heads import HeadCells, head_depths
+
+LABELS = ("own", "text")
+PERIODIC = (
+    "the periodic control's own paragraph displacement is nearly a function of distance. "
+    'Use group_by="text".'
+)
+
+
+def compression_depth(
+    checkpoint: Any, corpus: Any, *, rotate_by: str = "own", group_by: str = "own", **options: Unpack[Options]
+) -> DepthResult:
+    """How much less a model attends across k paragraphs than inside one, at equal token distance.
+
+    Args:
+        checkpoint: A Hub name, a folder, a PEFT adapter or a live causal model, hRoPE or stock.
+        corpus: Any source that `load_corpus` takes.
+        rotate_by: The paragraph ids that the model is given: its "own" (a control's are not the text's), or
+            the "text"'s.
+        group_by: The paragraph ids that define k, from the same two.
+        **options: The keywords common to all analyses; see docs/analysis.md.
+    """
+    for name, labels in (("rotate_by", rotate_by), ("group_by", group_by)):
+        if labels not in LABELS:
+            raise ValueError(f'{name} is {labels!r}. Choose "own" or "text".')
+    with open_subject(checkpoint, corpus, **options) as subject:
+        return measure_depths(subject, rotate_by, [group_by])[group_by]
+
+
+def run_depth(subject: Subject, *, rotate_by: str = "own") -> dict[str, Result]:
+    """The depth on the model's own labels and on the text's, from one pass."""
+    depths = measure_depths(subject, rotate_by, LABELS)
+    return {"depth": depths["own"], "depth_text": depths["text"]}
+
+
+def measure_depths(subject: Subject, rotate_by: str, group_by: Sequence[str]) -> dict[str, DepthResult]:
+    """A result for each entry of `group_by`."""
+    subject.require_paragraphs()
+    # For all but the controls, "own" and "text" are one labelling, which is measured once.
+    sources = {labels: subject.paragraph_source if labels == "own" else "text" for labels in LABELS}
+    measurable = sorted({sources[labels] for labels in group_by} - {"periodic"})
+    blank = DepthResult(
+        **asdict(subject.settings.curve),
+        documents=len(subject.keys),
+        baseline_depths=dict.fromkeys(BASELINES),
+        baseline_intervals=dict.fromkeys(BASELINES),
+    )
+    results = {"periodic": not_identifiable(blank, PERIODIC)}
+    if measurable:
+        sweep = _sweep(subject, sources[rotate_by], measurable)
+        results |= {source: _estimate(subject, sweep, source) for source in measurable}
+    return {
+        labels: replace(results[sources[labels]], rotate_by=rotate_by, group_by=labels) for labels in group_by
+    }
+
+
+def paragraph_labels(subject: Subject, window: Window, source: str) -> np.ndarray:
+    """A window's paragraph ids [T], from the text or from the model's control."""
+    if source == "text":
+        return window.paragraph_ids
+    return subject.inputs(window, source)["coordinates"][0, :, 0].cpu().numpy()
+
+
+def _sweep(subject: Subject, rotation: str, sources: Sequence[str]) -> Sweep:
+    options = subject.settings.curve
+
+    def measure(index: int, totals: pairs.Arrays) -> pairs.Arrays:
+        documents: dict[str, pairs.Arrays] = {source: {} for source in sources}
+        for window in subject.windows(index):
+            labels = {source: paragraph_labels(subject, window, source) for source in sources}
+            heads = {
+                source: HeadCells(labels[source], options) for source in sources if subject.settings.by_head
+            }
+            attention = probe(list(heads.values()), **subject.inputs(window, rotation))
+            y = pairs.take_log(attention[0].cpu().numpy())
+            pairs.add_to_mean_map(totals, y)
+            for source, document in documents.items():
+                pairs.add_window(document, y, labels[source], options.max_displacement)
+            for source, cells in heads.items():
+                cells.add_to(totals, f"heads/{source}/")
+        record: pairs.Arrays = {}
+        for source, document in documents.items():
+            record |= prefixed(f"{source}/", pairs.close_document(document))
+        return record
+
+    with probing(subject.model) as probe:
+        return subject.sweep(f"depth-{rotation}-by-{'-'.join(sources)}", measure)
+
+
+def _estimate(subject: Subject, sweep: Sweep, source: str) -> DepthResult:
+    settings = subject.settings
+    documents = sweep.part(f"{source}/").documents
+    result = depth_from_documents(
+        documents, sweep.totals, settings.curve, draws=settings.draws, seed=settings.seed
+    )
+    if not settings.by_head or result.depth is None:
+        return result
+    return replace(result, **head_depths(sweep.part(f"heads/{source}/").totals, result, settings.curve))

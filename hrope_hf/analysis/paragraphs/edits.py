@@ -1,0 +1,175 @@
+"""Fake merges and splits: edit one coordinate, keep the tokens, and measure the change in attention."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+
+from hrope_hf.analysis.probes.attention import AttentionProbe, no_coordinates, probing
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import NotApplicable, Subject, Window, open_subject
+from hrope_hf.analysis.subject.sweeps import Sweep
+from hrope_hf.results.base import Result
+from hrope_hf.results.depth import effect_from_sums
+from hrope_hf.results.effects import EditResult, SiteSums
+from hrope_hf.results.pairs import Arrays, add_padded
+
+from .heads import SiteLogs, head_effects
+from .interventions import Intervention, level_column
+from .sites import SKIP_CAUSES, Site, Sites, find_sites
+
+EDITS = ("merge", "split")
+
+
+def fake_merge(
+    checkpoint: Any, corpus: Any, *, level: str = "paragraph", **options: Unpack[Options]
+) -> EditResult:
+    """Give two adjacent paragraphs one index, and measure attention from the later to the earlier.
+
+    Every boundary is edited, one at a time. The effect is the mean change in log attention; positive means
+    more attention. With `level="sentence"`, adjacent sentences of one paragraph are merged instead.
+    """
+    level_column(level)
+    with open_subject(checkpoint, corpus, **options) as subject:
+        return measure_edits(subject, ["merge"], level)["merge"]
+
+
+def fake_split(
+    checkpoint: Any, corpus: Any, *, level: str = "paragraph", **options: Unpack[Options]
+) -> EditResult:
+    """Give the second half of a paragraph a new index, and measure attention from it to the first half.
+
+    The split falls at the sentence start nearest the middle, or else at the middle token. See `fake_merge`.
+    """
+    level_column(level)
+    with open_subject(checkpoint, corpus, **options) as subject:
+        return measure_edits(subject, ["split"], level)["split"]
+
+
+def run_merge(subject: Subject, *, level: str = "paragraph") -> dict[str, Result]:
+    return _run(subject, "merge", level)
+
+
+def run_split(subject: Subject, *, level: str = "paragraph") -> dict[str, Result]:
+    return _run(subject, "split", level)
+
+
+def _run(subject: Subject, edit: str, level: str) -> dict[str, Result]:
+    """When a suite asks for both edits alike, they share the unedited pass."""
+    if f"{edit}/{level}" not in subject.shared:
+        alike = [
+            name for name, given in subject.requested.items() if given.get("level", "paragraph") == level
+        ]
+        for name, result in measure_edits(
+            subject, [name for name in EDITS if name in (edit, *alike)], level
+        ).items():
+            subject.shared[f"{name}/{level}"] = result
+    return {edit: subject.shared[f"{edit}/{level}"]}
+
+
+def measure_edits(subject: Subject, edits: Sequence[str], level: str) -> dict[str, EditResult]:
+    """A result for each of `edits`."""
+    if not subject.is_hrope:
+        raise NotApplicable(no_coordinates(subject.model))
+    if level == "paragraph" and "merge" in edits:
+        subject.require_paragraphs()
+    by_head = subject.settings.by_head
+
+    def measure(index: int, totals: Arrays) -> Arrays:
+        # For each edit: the sum of the effects, the number of sites, and the number skipped for each cause.
+        record = {edit: np.zeros(2 + len(SKIP_CAUSES)) for edit in edits}
+        for window in subject.windows(index):
+            inputs = subject.inputs(window)
+            chosen = []
+            for edit in edits:
+                sites = window_sites(subject, window, inputs["coordinates"], edit, level)
+                record[edit][1:] += [len(sites.usable), *sites.skipped.values()]
+                chosen += [(edit, site) for site in sites.usable]
+            for edit, _, effect, by_heads in site_effects(probe, chosen, level, by_head=by_head, **inputs):
+                record[edit][0] += effect
+                if by_heads is not None:
+                    totals[edit] = add_padded(totals.get(edit), by_heads)
+        return record
+
+    with probing(subject.model) as probe:
+        sweep = subject.sweep("-".join([level, *edits]), measure)
+    return {edit: _estimate(subject, sweep, edit, level) for edit in edits}
+
+
+def window_sites(subject: Subject, window: Window, coordinates: torch.Tensor, edit: str, level: str) -> Sites:
+    """Where to edit a window. A control is edited on its own labels."""
+    if level == "sentence":
+        # Whether the last sentence goes on is not recorded, so it counts as cut whenever its paragraph does.
+        cuts = {"first_cut": window.starts_mid_sentence, "last_cut": window.last_cut}
+        return find_sites(edit, window.sentence_ids, **cuts, outer=window.paragraph_ids, inner=None)
+    cuts = {"first_cut": window.first_cut, "last_cut": window.last_cut}
+    if subject.paragraph_source != "text":
+        # A control's paragraphs are drawn within the window, so only the document's ends are real ends.
+        cuts = {"first_cut": not window.opens_document, "last_cut": not window.closes_document}
+    labels = (
+        window.paragraph_ids if subject.paragraph_source == "text" else coordinates[0, :, 0].cpu().numpy()
+    )
+    return find_sites(edit, labels, **cuts, inner=window.sentence_ids, outer=None)
+
+
+def site_effects(
+    probe: AttentionProbe,
+    chosen: Sequence[tuple[str, Site]],
+    level: str,
+    *,
+    input_ids: torch.Tensor,
+    coordinates: torch.Tensor,
+    by_head: bool = False,
+) -> Iterator[tuple[str, Site, float, np.ndarray | None]]:
+    """Each (edit, site) of one window with its effect, and with `by_head` the effects [layers, heads + 1].
+
+    Tokens before an edit don't change, and tokens after the measured queries don't matter. So one unedited
+    pass fills a cache, and each edit runs only its queries, working backwards so that the cache only shrinks.
+    """
+    backbone = probe.backbone
+    if not chosen or not backbone.get_momenta()[level_column(level)].any():
+        # This level turns no rotary pair, so an edit changes no angle. A second pass would add only rounding.
+        shape = (backbone.config.num_hidden_layers, backbone.config.num_attention_heads + 1)
+        yield from ((edit, site, 0.0, np.zeros(shape) if by_head else None) for edit, site in chosen)
+        return
+
+    # Without a config the cache keeps every token, even in sliding-window layers, and so can be cropped.
+    cache = DynamicCache()
+
+    def run(
+        start: int, stop: int, coordinates: torch.Tensor, sites: list[Site]
+    ) -> tuple[torch.Tensor, SiteLogs]:
+        cache.crop(start - cache.get_seq_length())
+        logs = SiteLogs(sites)
+        inputs = {"input_ids": input_ids[:, start:stop], "coordinates": coordinates[:, start:stop]}
+        return probe([logs] if by_head else [], **inputs, cache=cache, use_cache=True)[0], logs
+
+    sites = list(dict.fromkeys(site for _, site in chosen))
+    unedited, logs_before = run(0, max(site.stop for site in sites), coordinates, sites)
+    for edit, site in sorted(chosen, key=lambda choice: -choice[1].at):
+        edited = getattr(Intervention, edit)(site.at, level=level).apply(coordinates)
+        attention, logs_after = run(site.at, site.stop, edited, [site])
+        change = attention[:, site.keys].log() - unedited[site.queries, site.keys].log()
+        # Pairs beyond a sliding window have no attention either way.
+        effect = change[change.isfinite()].cpu().double().mean().item()
+        yield edit, site, effect, logs_after.means(site) - logs_before.means(site) if by_head else None
+
+
+def _estimate(subject: Subject, sweep: Sweep, edit: str, level: str) -> EditResult:
+    keys = sorted(sweep.documents)
+    table = np.stack([sweep.documents[key][edit] for key in keys])
+    sums = SiteSums(documents=np.array(keys, np.int64), sums=table[:, 0], counts=table[:, 1].astype(np.int64))
+    template = EditResult(
+        edit=edit,
+        level=level,
+        skipped={cause: int(count) for cause, count in zip(SKIP_CAUSES, table[:, 2:].sum(0), strict=True)},
+        draws=subject.settings.draws,
+        seed=subject.settings.seed,
+    )
+    result = effect_from_sums(template, [sums])
+    if result.effect is None or edit not in sweep.totals:
+        return result
+    return replace(result, **head_effects(sweep.totals[edit], result.sites))

@@ -1,0 +1,88 @@
+"""Attention pooled by paragraph: where a paragraph's queries look, with no control for distance."""
+
+from dataclasses import dataclass, field
+from typing import Any, Unpack
+
+import numpy as np
+
+from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.results.base import NOT_IDENTIFIABLE, Result
+from hrope_hf.results.intervals import MIN_DOCUMENTS
+from hrope_hf.results.pairs import Arrays
+
+PARAGRAPHS = 8
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class PooledResult(Result):
+    """The mean share of a query's attention that each of the text's paragraphs gets. Windows weigh equally.
+
+    Paragraphs are counted from a window's start, and there is a row for each that enough documents reach.
+    """
+
+    kind = "pooled"
+
+    shares: list[list[float]] = field(
+        default_factory=list
+    )  # [query's paragraph][key's], zero above the diagonal
+    first_token: list[float] = field(default_factory=list)  # the rest of each row: the attention sink's share
+    documents: list[int] = field(default_factory=list)  # behind each row
+    reason: str | None = None
+
+    def describe(self) -> str:
+        if not self.shares:
+            return f"pooled attention {NOT_IDENTIFIABLE}: {self.reason}"
+        return (
+            f"queries in a window's paragraph {len(self.shares)} give {self.shares[-1][-1]:.1%} of their "
+            f"attention to it, and {self.first_token[-1]:.1%} to the first token"
+        )
+
+
+def pooled_attention(
+    checkpoint: Any, corpus: Any, *, paragraphs: int = PARAGRAPHS, **options: Unpack[Options]
+) -> PooledResult:
+    """Attention, averaged over layers and heads, among the first `paragraphs` paragraphs of each window."""
+    with open_subject(checkpoint, corpus, **options) as subject:
+        return _measure(subject, paragraphs)
+
+
+def run_pooled(subject: Subject, *, paragraphs: int = PARAGRAPHS) -> dict[str, Result]:
+    return {"pooled": _measure(subject, paragraphs)}
+
+
+def _measure(subject: Subject, paragraphs: int) -> PooledResult:
+    if not isinstance(paragraphs, int) or paragraphs < 2:
+        raise ValueError(f"paragraphs is {paragraphs!r}. Give a whole number, 2 or more.")
+    subject.require_paragraphs()
+
+    def measure(index: int, totals: Arrays) -> Arrays:
+        sums, windows = np.zeros((paragraphs, 1 + paragraphs)), np.zeros(paragraphs)
+        for window in subject.windows(index):
+            # Later tokens can't change these rows, so the pass stops short of them.
+            length = int(np.searchsorted(window.paragraph_ids, paragraphs))
+            inputs = {name: tensor[:, :length] for name, tensor in subject.inputs(window).items()}
+            attention = probe([], **inputs)[0].cpu().double().numpy()
+            # [T, 1 + paragraphs]: the first token is a group of its own, and no query.
+            groups = np.eye(1 + paragraphs)[np.r_[0, 1 + window.paragraph_ids[1:length]]]
+            queries = groups[:, 1:].sum(0)
+            sums += groups[:, 1:].T @ attention @ groups / np.maximum(queries, 1)[:, None]
+            windows += queries > 0
+        return {"sums": sums, "windows": windows}
+
+    with probing(subject.model) as probe:
+        records = list(subject.sweep(f"pooled-{paragraphs}", measure).documents.values())
+    windows = np.stack([record["windows"] for record in records])
+    documents = (windows > 0).sum(0)
+    rows = int(np.cumprod(documents >= MIN_DOCUMENTS).sum())
+    if rows < 2:
+        return PooledResult(
+            reason=f"fewer than {MIN_DOCUMENTS} documents have a window with two paragraphs. Use more."
+        )
+    means = np.sum([record["sums"][:rows] for record in records], axis=0) / windows.sum(0)[:rows, None]
+    return PooledResult(
+        shares=means[:, 1 : 1 + rows].tolist(),
+        first_token=means[:, 0].tolist(),
+        documents=documents[:rows].tolist(),
+    )

@@ -1,0 +1,142 @@
+"""The change in depth when each window's paragraphs are put in a random order."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Unpack
+
+import numpy as np
+
+from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.subject.passages import Passage, read_passages
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
+from hrope_hf.results import pairs
+from hrope_hf.results.base import Result
+from hrope_hf.results.curves import curves, reported_displacements
+from hrope_hf.results.intervals import MIN_DOCUMENTS, draw_weights
+from hrope_hf.results.shuffle import ShuffleDraws, ShuffleResult, average_shuffles
+
+from .depth import LABELS, PERIODIC, paragraph_labels
+
+PERMUTATIONS = 5
+
+
+def paragraph_shuffle(
+    checkpoint: Any,
+    corpus: Any,
+    *,
+    group_by: str = "own",
+    permutations: int = PERMUTATIONS,
+    **options: Unpack[Options],
+) -> ShuffleResult:
+    """The depth after shuffling paragraphs minus the depth before, for any causal model.
+
+    Whole paragraphs move inside each window. Separators, and paragraphs that the window cuts, stay.
+
+    Args:
+        group_by: The paragraph ids that define k: the model's "own", or the "text"'s. A control's own ids
+            ignore the paragraphs, so compare it with other models on the text's.
+        permutations: How many random orders to average. Each costs a forward pass.
+    """
+    if group_by not in LABELS:
+        raise ValueError(f'group_by is {group_by!r}. Choose "own" or "text".')
+    with open_subject(checkpoint, corpus, **options) as subject:
+        return _measure(subject, [group_by], permutations)[group_by]
+
+
+def run_shuffle(subject: Subject, *, permutations: int = PERMUTATIONS) -> dict[str, Result]:
+    """The change on the model's own labels and on the text's, from the same passes."""
+    changes = _measure(subject, LABELS, permutations)
+    return {"shuffle": changes["own"], "shuffle_text": changes["text"]}
+
+
+def draw_orders(passage: Passage, count: int, generator: np.random.Generator) -> Iterator[tuple[int, ...]]:
+    """The paragraphs' true order, and then `count` random ones."""
+    order = np.arange(len(passage.paragraph_starts))
+    yield tuple(order.tolist())
+    for _ in range(count):
+        generator.shuffle(order[_movable(passage)])
+        yield tuple(order.tolist())
+
+
+def _movable(passage: Passage) -> slice:
+    return slice(int(passage.window.first_cut), len(passage.paragraph_starts) - passage.window.last_cut)
+
+
+def _measure(subject: Subject, group_by: Sequence[str], permutations: int) -> dict[str, ShuffleResult]:
+    if not isinstance(permutations, int) or permutations < 1:
+        raise ValueError(f"permutations is {permutations!r}. Give a whole number, 1 or more.")
+    subject.require_paragraphs()
+    sources = {labels: subject.paragraph_source if labels == "own" else "text" for labels in group_by}
+    measurable = sorted({*sources.values()} - {"periodic"})
+    settings = subject.settings
+    blank = ShuffleResult(
+        **asdict(settings.curve),
+        permutations=permutations,
+        documents=len(subject.keys),
+        draws=settings.draws,
+        seed=settings.seed,
+    )
+    results = {"periodic": replace(blank, reason=PERIODIC)}
+    if measurable:
+        sweep = _sweep(subject, measurable, permutations)
+        windows, shuffled = sweep.totals["windows"].tolist()
+        blank = replace(blank, windows=windows, shuffled_windows=shuffled)
+        results |= {source: _estimate(subject, sweep.part(f"{source}/"), blank) for source in measurable}
+    return {labels: replace(results[source], group_by=labels) for labels, source in sources.items()}
+
+
+def _sweep(subject: Subject, sources: Sequence[str], permutations: int) -> Sweep:
+    def measure(index: int, totals: pairs.Arrays) -> pairs.Arrays:
+        documents: dict[str, pairs.Arrays] = {}
+        counts = np.zeros(2, np.int64)
+        # Seeded by the document, so that models which share a tokenizer see the same orders.
+        generator = np.random.default_rng((subject.settings.seed, subject.keys[index] % 2**64))
+        for passage in read_passages(subject, index):
+            orders = list(draw_orders(passage, permutations, generator))
+            counts += [1, len(orders[0][_movable(passage)]) > 1]
+            # The true order is rewritten like the rest, so that nothing but the order differs.
+            for order in dict.fromkeys(orders):
+                window = passage.permuted(order).tokenize(subject)[0]
+                y = pairs.take_log(probe(**subject.inputs(window))[0].cpu().numpy())
+                for source in sources:
+                    labels = paragraph_labels(subject, window, source)
+                    for number in (number for number, drawn in enumerate(orders) if drawn == order):
+                        document = documents.setdefault(f"{source}/{number}/", {})
+                        pairs.add_window(document, y, labels, subject.settings.max_displacement)
+        totals["windows"] = pairs.add_padded(totals.get("windows"), counts)
+        record: pairs.Arrays = {}
+        for prefix, document in documents.items():
+            record |= prefixed(prefix, pairs.close_document(document))
+        return record
+
+    with probing(subject.model) as probe:
+        return subject.sweep(f"shuffle-{permutations}-by-{'-'.join(sources)}", measure)
+
+
+def _estimate(subject: Subject, sweep: Sweep, blank: ShuffleResult) -> ShuffleResult:
+    options = subject.settings.curve
+    if blank.documents < MIN_DOCUMENTS:
+        return replace(
+            blank, reason=f"there are {blank.documents} documents, and {MIN_DOCUMENTS} are needed. Use more."
+        )
+    if not blank.shuffled_windows:
+        return replace(blank, reason="no window holds two whole paragraphs to exchange. Raise the context.")
+    # Each order has its own curve. Pooled, the shuffled curve would be smoother, and its minimum less low.
+    orders = [
+        pairs.collect(sweep.part(f"{number}/").documents, options.max_displacement)
+        for number in range(1 + blank.permutations)
+    ]
+    ks = reported_displacements(orders, options.displacements)
+    if len(ks) < options.points_needed:
+        reason = (
+            "too few displacements have enough pairs in every order. Use more documents or a longer context."
+        )
+        return replace(blank, reason=reason)
+    weights = draw_weights(blank.documents, blank.draws, blank.seed)
+    drawn = np.stack([curves(sums, weights, [options.baseline])[options.baseline][:, ks] for sums in orders])
+    sample = ShuffleDraws(
+        documents=orders[0].documents, displacements=tuple(ks), curves=drawn.astype(np.float32)
+    )
+    return average_shuffles([replace(blank, samples=(sample,))])

@@ -1,0 +1,182 @@
+"""Held-out loss when the paragraph coordinate alone is replaced."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from hrope_hf.analysis.probes.attention import no_coordinates
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import NotApplicable, Subject, Window, open_subject
+from hrope_hf.data import measure_density
+from hrope_hf.model.coordinates import Chunk, compute_coordinates
+from hrope_hf.results.base import Interval, Result, describe_estimate
+from hrope_hf.results.depth import effect_sample
+from hrope_hf.results.effects import DOCUMENTS_ONLY, SiteSums
+from hrope_hf.results.intervals import MIN_DOCUMENTS, ROUNDING, draw_weights, mean_and_interval, uncertainty
+from hrope_hf.results.pairs import Arrays
+
+IDS = ("true", "periodic", "random", "constant")
+SOURCES = {"true": "text", "periodic": "periodic", "random": "random"}
+LOGITS_AT_ONCE = 2**23
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class SubstitutionResult(Result):
+    """Loss in nats per predicted token under "true", "periodic", "random" and "constant" paragraph ids."""
+
+    kind = "substitution"
+
+    own: str = "true"  # the ids that the model is ordinarily given
+    losses: dict[str, float] = field(default_factory=dict)
+    costs: dict[str, float] = field(default_factory=dict)  # each loss minus the loss under `own`
+    intervals: dict[str, Interval] = field(default_factory=dict)  # of the costs, paired by document
+    reason: str | None = None  # why there are no intervals
+    has_channel: bool = True
+    uses_channel: bool | None = None  # constant ids cost something, beyond their interval
+    indexing: str = "running"
+    mean_paragraph_tokens: float = 0.0  # of the periodic and the random ids
+    tokens: int = 0
+    documents: int = 0
+    uncertainty: str = DOCUMENTS_ONLY
+    draws: int = 2000
+    seed: int = 0
+    sums: tuple[dict[str, SiteSums], ...] = ()  # for each seed and ids: nats and tokens by document
+
+    @property
+    def verdict(self) -> str:
+        """Whether the model uses its paragraph channel, in words."""
+        if not self.has_channel:
+            return "the model has no paragraph channel, so the ids change nothing"
+        if self.uses_channel is None:
+            return f"whether the model uses its paragraph channel can't be told: {self.reason}"
+        if not self.uses_channel:
+            effect = (
+                "lower the loss" if self.intervals["constant"][1] < -ROUNDING else "cost nothing measurable"
+            )
+            return f"the model doesn't use its paragraph channel: constant ids {effect}"
+        if self.indexing == "nested":
+            return (
+                "constant ids raise the loss, but under nested indexing they also give tokens equal positions"
+            )
+        return "the model uses its paragraph channel: constant ids raise the loss"
+
+    def describe(self) -> str:
+        costs = ", ".join(
+            f"{ids} {describe_estimate(cost, self.intervals.get(ids))}"
+            for ids, cost in self.costs.items()
+            if ids != self.own
+        )
+        return f"loss {self.losses[self.own]:.3f} under {self.own} ids, {costs}; {self.verdict}"
+
+
+def substitute(checkpoint: Any, corpus: Any, **options: Unpack[Options]) -> SubstitutionResult:
+    """Held-out loss of an hRoPE model under true, periodic, random and constant paragraph ids.
+
+    Tokens and the other two coordinates stay as they are. Periodic and random paragraphs are as long, on
+    average, as the true ones in the measured windows; a control keeps the length that it was trained with.
+    """
+    with open_subject(checkpoint, corpus, needs="head", **options) as subject:
+        return _measure(subject)
+
+
+def run_substitute(subject: Subject) -> dict[str, Result]:
+    return {"substitute": _measure(subject)}
+
+
+def average_substitutions(seeds: Sequence[SubstitutionResult]) -> SubstitutionResult:
+    """The mean over seeds of one model on the same documents, with their variance added to the intervals."""
+    first, sums = seeds[0], tuple(part for result in seeds for part in result.sums)
+    keys, counts = sums[0]["true"].documents, sums[0]["true"].counts
+    if not all(np.array_equal(part["true"].documents, keys) for part in sums):
+        raise ValueError("These losses were measured on different documents. Use one corpus, split and seed.")
+    weights = draw_weights(len(keys), first.draws, first.seed)
+    samples = {ids: effect_sample([part[ids] for part in sums], weights) for ids in IDS}
+    costs = {ids: mean_and_interval(samples[ids] - samples[first.own]) for ids in IDS}
+    result = replace(
+        first,
+        losses={ids: float(sample[:, 0].mean()) for ids, sample in samples.items()},
+        costs={ids: cost for ids, (cost, _) in costs.items()},
+        tokens=int(counts.sum()),
+        documents=int(np.count_nonzero(counts)),
+        uncertainty=uncertainty(len(sums)),
+        sums=sums,
+    )
+    if result.documents < MIN_DOCUMENTS:
+        reason = f"there are {result.documents} documents, and an interval needs {MIN_DOCUMENTS}"
+        return replace(result, reason=reason, uses_channel=None if result.has_channel else False)
+    intervals = {ids: bounds for ids, (_, bounds) in costs.items()}
+    return replace(result, intervals=intervals, uses_channel=intervals["constant"][0] > ROUNDING)
+
+
+def _measure(subject: Subject) -> SubstitutionResult:
+    if not subject.is_hrope:
+        raise NotApplicable(no_coordinates(subject.model))
+    subject.require_paragraphs()
+    has_channel = bool(subject.model.get_momenta()[0].any())
+    # A copy, since a live model's config is the user's.
+    config = copy.copy(subject.model.config)
+    if subject.paragraph_source == "text":
+        config.mean_paragraph_tokens = _mean_paragraph_tokens(subject)
+
+    def measure(index: int, totals: Arrays) -> Arrays:
+        nats, tokens = np.zeros(len(IDS)), 0
+        for window in subject.windows(index):
+            # Without a channel the four passes would be the same pass.
+            nats += [_nats(subject, window, config, ids) for ids in (IDS if has_channel else IDS[:1])]
+            tokens += len(window.input_ids) - 1
+        if not np.isfinite(nats).all():
+            raise ValueError("The model's loss is not finite. Check its weights, or use dtype float32.")
+        return {"nats": nats, "tokens": np.array([tokens])}
+
+    documents = subject.sweep("substitute", measure).documents
+    keys = sorted(documents)
+    nats = np.stack([documents[key]["nats"] for key in keys])
+    tokens = np.concatenate([documents[key]["tokens"] for key in keys])
+    sums = {
+        ids: SiteSums(documents=np.array(keys, np.int64), sums=column, counts=tokens)
+        for ids, column in zip(IDS, nats.T, strict=True)
+    }
+    result = SubstitutionResult(
+        own=next(ids for ids, source in SOURCES.items() if source == subject.paragraph_source),
+        has_channel=has_channel,
+        indexing=config.indexing,
+        mean_paragraph_tokens=float(config.mean_paragraph_tokens),
+        draws=subject.settings.draws,
+        seed=subject.settings.seed,
+        sums=(sums,),
+    )
+    return average_substitutions([result])
+
+
+def _mean_paragraph_tokens(subject: Subject) -> float:
+    rows = (vars(window) for index in range(len(subject.keys)) for window in subject.windows(index))
+    mean = measure_density(rows).mean_paragraph_tokens
+    assert math.isfinite(mean), "require_paragraphs found a boundary"
+    return mean
+
+
+def _nats(subject: Subject, window: Window, config: Any, ids: str) -> float:
+    """The window's summed loss. The head runs on a few rows at a time, so no [T, vocab] tensor is made."""
+    tokens = window.input_ids[None]
+    positions = np.arange(tokens.shape[1])[None]
+    chunk = Chunk(tokens, positions >= 0, positions, window.paragraph_ids[None], window.sentence_ids[None])
+    coordinates = compute_coordinates(chunk, config, None, paragraph_source=SOURCES.get(ids, "text"))[0]
+    if ids == "constant":
+        coordinates[..., 0] = 0
+
+    input_ids, placed = (
+        torch.as_tensor(array, device=subject.model.device) for array in (tokens, coordinates)
+    )
+    states = subject.backbone(input_ids=input_ids, coordinates=placed, use_cache=False)[0][0, :-1]
+    head = subject.model.get_output_embeddings()
+    rows = max(1, LOGITS_AT_ONCE // config.vocab_size)
+    return math.fsum(
+        cross_entropy(head(part).float(), targets, reduction="none").cpu().double().sum().item()
+        for part, targets in zip(states.split(rows), input_ids[0, 1:].split(rows), strict=True)
+    )

@@ -1,0 +1,215 @@
+"""Merges and splits made in the text itself, for models that have no paragraph coordinate to edit."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+
+from hrope_hf.analysis.probes.attention import AttentionProbe, probing
+from hrope_hf.analysis.subject.passages import Passage, read_passages
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import Subject, Window, open_subject
+from hrope_hf.model.segmenter_offsets import first_visible
+from hrope_hf.results.base import Result
+from hrope_hf.results.depth import effect_from_sums
+from hrope_hf.results.effects import EditResult, SiteSums
+from hrope_hf.results.pairs import Arrays
+
+from .edits import EDITS
+from .sites import SKIP_CAUSES, Site, find_sites
+
+# "unchanged": the edit alters no token. "unaligned": no measured pair of tokens survives it.
+CAUSES = (*SKIP_CAUSES, "unchanged", "unaligned")
+
+# A token's first and last visible character, counted among the visible ones, and its place among the tokens
+# that share them, as the bytes of one character do. No change of whitespace alters this.
+TokenKey = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class _Rewrite:
+    """One edit: the window after it, and the measured tokens' positions [2, n] before and after."""
+
+    edit: str
+    window: Window
+    queries: np.ndarray
+    keys: np.ndarray
+
+
+def text_merge(checkpoint: Any, corpus: Any, **options: Unpack[Options]) -> EditResult:
+    """Replace a paragraph separator with a space, and measure attention from after it to before it.
+
+    It works on any causal model. Tokens and distances change too, so it is not comparable with `fake_merge`.
+    """
+    with open_subject(checkpoint, corpus, **options) as subject:
+        return _measure(subject, ["merge"])["merge"]
+
+
+def text_split(checkpoint: Any, corpus: Any, **options: Unpack[Options]) -> EditResult:
+    """Put a separator in the middle of a paragraph, and measure attention across it. See `text_merge`."""
+    with open_subject(checkpoint, corpus, **options) as subject:
+        return _measure(subject, ["split"])["split"]
+
+
+def run_text_merge(subject: Subject) -> dict[str, Result]:
+    return _run(subject, "merge")
+
+
+def run_text_split(subject: Subject) -> dict[str, Result]:
+    return _run(subject, "split")
+
+
+def _run(subject: Subject, edit: str) -> dict[str, Result]:
+    """A suite that asks for both makes the unedited pass once."""
+    name = f"text_{edit}"
+    if name not in subject.shared:
+        wanted = [other for other in EDITS if other == edit or f"text_{other}" in subject.requested]
+        subject.shared |= {f"text_{other}": result for other, result in _measure(subject, wanted).items()}
+    return {name: subject.shared[name]}
+
+
+def _measure(subject: Subject, edits: Sequence[str]) -> dict[str, EditResult]:
+    if "merge" in edits:
+        subject.require_paragraphs()
+    columns = ("sum", "sites", *CAUSES)
+
+    def measure(index: int, totals: Arrays) -> Arrays:
+        tally: dict[str, Any] = {edit: Counter() for edit in edits}
+        for passage in read_passages(subject, index):
+            window, spans = passage.tokenize(subject)
+            rewrites = [
+                rewrite
+                for edit in edits
+                for rewrite in _rewrites(subject, passage, window, spans, edit, tally[edit])
+            ]
+            for edit, effect in _effects(subject, probe, window, rewrites):
+                tally[edit].update({"sum": effect, "sites": 1} if np.isfinite(effect) else {"unaligned": 1})
+        return {edit: np.array([tally[edit][column] for column in columns], np.float64) for edit in edits}
+
+    with probing(subject.model) as probe:
+        documents = subject.sweep("-".join(["text", *edits]), measure).documents
+    keys = np.array(sorted(documents), np.int64)
+    results = {}
+    for edit in edits:
+        effects, *counts = np.stack([documents[key][edit] for key in keys.tolist()], axis=1)
+        sites, *skipped = np.array(counts, np.int64)
+        template = EditResult(
+            edit=edit,
+            method="text",
+            skipped={cause: int(count.sum()) for cause, count in zip(CAUSES, skipped, strict=True)},
+            draws=subject.settings.draws,
+            seed=subject.settings.seed,
+        )
+        results[edit] = effect_from_sums(template, [SiteSums(documents=keys, sums=effects, counts=sites)])
+    return results
+
+
+def _rewrites(
+    subject: Subject, passage: Passage, window: Window, spans: np.ndarray, edit: str, skipped: Counter[str]
+) -> Iterator[_Rewrite]:
+    """Each usable site's rewrite. The rest are counted in `skipped`."""
+    places = first_visible(passage.text, spans)
+    cuts: dict[str, Any] = {"first_cut": window.first_cut, "last_cut": window.last_cut}
+    sites = find_sites(edit, window.paragraph_ids, **cuts, inner=_split_points(passage, window, places))
+    skipped.update(sites.skipped)
+    separator = "\n" if subject.tokenizer.rules == "lines" else "\n\n"
+    before = _token_keys(passage.text, spans)
+    for site in sites.usable:
+        offset = next((int(place) for place in places[site.queries] if place >= 0), None)
+        if offset is None:
+            skipped["unaligned"] += 1
+            continue
+        gap = " " if edit == "merge" else separator + passage.indent_before(offset)
+        edited = passage.with_gap(offset, gap, opens_paragraph=edit == "split")
+        after, new_spans = edited.tokenize(subject)
+        queries, keys = _align(site, before, _token_keys(edited.text, new_spans))
+        if np.array_equal(after.input_ids, window.input_ids):
+            skipped["unchanged"] += 1
+        elif not queries.size or not keys.size:
+            skipped["unaligned"] += 1
+        else:
+            yield _Rewrite(edit, after, queries, keys)
+
+
+def _split_points(passage: Passage, window: Window, places: np.ndarray) -> np.ndarray:
+    """Ids [T] that step at each sentence; in a paragraph of one sentence, at each word, so none is cut."""
+    words = np.array([place > 0 and passage.text[place - 1].isspace() for place in places.tolist()])
+    sentences = np.diff(window.sentence_ids, prepend=0) > np.diff(window.paragraph_ids, prepend=0)
+    has_sentences = np.bincount(window.paragraph_ids, sentences)[window.paragraph_ids] > 0
+    return np.cumsum(np.where(has_sentences, sentences, words))
+
+
+def _token_keys(text: str, spans: np.ndarray) -> dict[TokenKey, int]:
+    """The position of each token that has a visible character, but for the window's first, the sink."""
+    seen = np.cumsum([0, *(not character.isspace() for character in text)])
+    repeats: Counter[tuple[int, int]] = Counter()
+    positions = {}
+    for position, (start, stop) in enumerate(seen[spans].tolist()):
+        repeats[start, stop] += 1
+        if position and stop > start:
+            positions[start, stop, repeats[start, stop]] = position
+    return positions
+
+
+def _align(site: Site, before: dict[TokenKey, int], after: dict[TokenKey, int]) -> list[np.ndarray]:
+    """The site's queries and keys that spell the same characters after the edit: positions [2, n] each."""
+    both = np.array([(old, after[key]) for key, old in before.items() if key in after], np.int64).reshape(
+        -1, 2
+    )
+    return [
+        both[(side.start <= both[:, 0]) & (both[:, 0] < side.stop)].T for side in (site.queries, site.keys)
+    ]
+
+
+def _effects(
+    subject: Subject, probe: AttentionProbe, window: Window, rewrites: list[_Rewrite]
+) -> Iterator[tuple[str, float]]:
+    """Each rewrite's mean change in log attention; NaN if no pair has attention both times.
+
+    As in `edits.site_effects`, the unedited pass fills a cache, and the edits work backwards through it.
+    """
+    if not rewrites:
+        return
+    cache = DynamicCache() if can_reuse_prefix(subject.backbone) else None
+
+    def run(inputs: dict[str, torch.Tensor], start: int, stop: int) -> torch.Tensor:
+        extra = {}
+        if cache is not None:
+            cache.crop(start - cache.get_seq_length())
+            extra = {"cache": cache, "use_cache": True}
+        return probe(**{name: tensor[:, start:stop] for name, tensor in inputs.items()}, **extra)[0].cpu()
+
+    original = subject.inputs(window)
+    unedited = run(original, 0, max(int(rewrite.queries[0, -1]) for rewrite in rewrites) + 1)
+    planned = []
+    for rewrite in rewrites:
+        inputs = subject.inputs(rewrite.window)
+        shared = min(_shared_length(original, inputs), *rewrite.queries[:, 0].tolist())
+        planned.append((0 if cache is None else shared, inputs, rewrite))
+    for start, inputs, rewrite in sorted(planned, key=lambda plan: -plan[0]):
+        (old_queries, new_queries), (old_keys, new_keys) = rewrite.queries, rewrite.keys
+        edited = run(inputs, start, int(new_queries[-1]) + 1)
+        change = edited[new_queries - start][:, new_keys].log() - unedited[old_queries][:, old_keys].log()
+        yield rewrite.edit, change[change.isfinite()].double().mean().item()
+
+
+def can_reuse_prefix(backbone: Any) -> bool:
+    """Whether all that the model keeps of earlier tokens is a cache that can be cut short."""
+    layers = {*(getattr(backbone.config.get_text_config(), "layer_types", None) or ())}
+    return (
+        "cache" in inspect.signature(backbone.forward).parameters
+        and layers <= {"full_attention", "sliding_attention"}
+        and not getattr(backbone, "_is_stateful", False)
+    )
+
+
+def _shared_length(a: dict[str, torch.Tensor], b: dict[str, torch.Tensor]) -> int:
+    """How many leading tokens the two passes have alike, coordinates included."""
+    length = min(a["input_ids"].shape[1], b["input_ids"].shape[1])
+    alike = [(a[name][0, :length] == b[name][0, :length]).reshape(length, -1).all(1) for name in a]
+    return int(torch.stack(alike).all(0).long().cumprod(0).sum())

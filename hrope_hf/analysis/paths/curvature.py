@@ -1,0 +1,190 @@
+"""The curvature of tokens' paths over a corpus."""
+
+import copy
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from scipy import stats
+
+from hrope_hf.analysis.probes.hidden_states import Tracer
+from hrope_hf.analysis.subject.encoder_windows import any_windows, ordinary_tokens
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.checkpoints import open_model
+from hrope_hf.core.options import check_count, check_switch
+from hrope_hf.results.base import Result
+from hrope_hf.results.estimates import Bootstrap, Mean, divide, listed, tally
+from hrope_hf.results.pairs import Arrays, add_padded
+
+from .geometry import FLAT, SHARP, Shape, defined_mean, measure_shape, null_angle_share, null_ratios
+from .results import CurvatureResult
+
+NULL_DRAWS = 1000
+FIGURES = ("flat_share", "sharp_share", "mean_angle", "length_to_chord")
+TESTED = ("flat_share", "sharp_share", "length_to_chord")
+BRANCHES = ("attention", "feed_forward", "other")
+BOUNDARY_BINS = (0, 1, 2, 4, 8, 16, 32)
+
+
+def curvature(
+    checkpoint: Any,
+    corpus: Any,
+    *,
+    final_norm: bool = False,
+    untrained: bool = False,
+    null_draws: int = NULL_DRAWS,
+    **options: Unpack[Options],
+) -> CurvatureResult:
+    """How each token's path through the layers bends.
+
+    Special tokens are left out, and so is the first token of a causal model's window, the attention sink.
+
+    Args:
+        checkpoint: A Hub name, a folder or a live model: an encoder such as BERT, or a causal model.
+        corpus: Any source that `load_corpus` takes.
+        final_norm: Take the last state after the model's final norm. By default it is taken before, so that
+            every step is one layer's work. BERT has no such norm.
+        untrained: Also measure a freshly initialised copy of the model, which doubles the time.
+        null_draws: The random walks drawn for each token.
+        **options: The keywords common to all analyses; see docs/analysis.md.
+    """
+    with open_subject(checkpoint, corpus, needs="encoder", **options) as subject:
+        return _measure(subject, final_norm, untrained, null_draws)
+
+
+def run_curvature(
+    subject: Subject, *, final_norm: bool = False, untrained: bool = False, null_draws: int = NULL_DRAWS
+) -> dict[str, Result]:
+    return {"curvature": _measure(subject, final_norm, untrained, null_draws)}
+
+
+def untrained_copy(backbone: Any, seed: int) -> Any:
+    """The same architecture as transformers initialises it. The caller's random state is kept."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        fresh = type(backbone)(copy.deepcopy(backbone.config))
+    return open_model(fresh, device=backbone.device, dtype=backbone.dtype).eval()
+
+
+def _measure(subject: Subject, final_norm: bool, untrained: bool, null_draws: int) -> CurvatureResult:
+    check_switch("untrained", untrained)
+    check_count("null_draws", null_draws, 1)
+    seed = subject.settings.seed
+    tracer = Tracer(subject.backbone, final_norm=final_norm, branches=True)
+    control = Tracer(untrained_copy(subject.backbone, seed), final_norm=final_norm) if untrained else None
+    width = tracer.width
+
+    def measure(index: int, totals: Arrays) -> Arrays:
+        record: Arrays = {}
+        # Each document has its own draws, so the interval over documents covers their noise as well.
+        generator = np.random.default_rng((seed, subject.keys[index] % 2**64))
+        for window in any_windows(subject, index):
+            kept, inputs = ordinary_tokens(subject, window), subject.inputs(window)
+            if not kept.any():
+                continue
+            paths = tracer(**inputs)
+            shape = measure_shape(paths.states, paths.branches).select(kept)
+            _add_figures(record, "", shape)
+            null = null_ratios(shape.lengths, width, null_draws, generator)
+            tally(record, "null_length_to_chord", np.where(np.isnan(shape.ratios), np.nan, null))
+            _add_details(record, totals, shape, _boundary_bins(window.paragraph_ids)[kept])
+            if control:
+                _add_figures(record, "untrained_", measure_shape(control(**inputs).states).select(kept))
+        return record
+
+    sweep = subject.sweep(
+        f"curvature{'-normed' * final_norm}{'-untrained' * untrained}-{null_draws}", measure
+    )
+    if not sweep.totals:
+        raise ValueError("The corpus has no window with an ordinary token in it. Use longer texts.")
+    records = [sweep.documents[key] for key in sorted(sweep.documents)]
+    bootstrap = Bootstrap(records, draws=subject.settings.draws, seed=seed)
+    figures = {name: bootstrap.mean(name) for name in (*FIGURES, "null_length_to_chord")}
+    values: dict[str, Any] = {name: figure.value for name, figure in figures.items()}
+    chance = null_angle_share(width)
+    return CurvatureResult(
+        **values,
+        null_flat_share=chance,
+        null_sharp_share=chance,
+        intervals={name: figure.interval for name, figure in figures.items()},
+        **_against_null(bootstrap, chance),
+        untrained={name: bootstrap.mean(f"untrained_{name}") for name in FIGURES if untrained},
+        over_untrained={
+            name: bootstrap.difference(name, f"untrained_{name}") for name in FIGURES if untrained
+        },
+        **_detail_fields(bootstrap, sweep.totals),
+        last_state=tracer.last_state,
+        documents=len(bootstrap.records),
+        null_draws=null_draws,
+    )
+
+
+def _add_figures(record: Arrays, prefix: str, shape: Shape) -> None:
+    angles = shape.angles[~np.isnan(shape.angles)]
+    for name, values in zip(FIGURES, (angles < FLAT, angles > SHARP, angles, shape.ratios), strict=True):
+        tally(record, prefix + name, values)
+
+
+def _add_details(record: Arrays, totals: Arrays, shape: Shape, bins: np.ndarray) -> None:
+    undefined = np.isnan(shape.angles)
+    counts = {
+        "angle_counts": np.bincount(np.minimum(shape.angles[~undefined], 179).astype(int), minlength=180),
+        "tokens": np.array([len(bins), undefined.sum(), np.isnan(shape.ratios).sum()]),
+    }
+    for name, count in counts.items():
+        totals[name] = add_padded(totals.get(name), count)
+    tally(totals, "layer_angles", shape.angles, by_row=True)
+    in_bin = bins == np.arange(len(BOUNDARY_BINS))[:, None]
+    for name, values in (("boundary_angles", defined_mean(shape.angles)), ("boundary_ratios", shape.ratios)):
+        tally(record, name, np.where(in_bin, values, np.nan), by_row=True)
+    if len(shape.turn_shares):
+        shares = np.concatenate([shape.turn_shares, 1 - shape.turn_shares.sum(0, keepdims=True)])
+        tally(totals, "layer_turn_shares", shares, by_row=True)
+        tally(record, "turn_shares", shares.reshape(len(BRANCHES), -1), by_row=True)
+
+
+def _boundary_bins(paragraph_ids: np.ndarray) -> np.ndarray:
+    """Each token's bin of distance from its paragraph's start; -1 before the window's first boundary."""
+    distances = np.arange(len(paragraph_ids)) - np.searchsorted(paragraph_ids, paragraph_ids)
+    return np.where(paragraph_ids > paragraph_ids[0], np.digitize(distances, BOUNDARY_BINS) - 1, -1)
+
+
+def _against_null(bootstrap: Bootstrap, chance: float) -> dict[str, Any]:
+    excess: dict[str, Mean] = {}
+    p_values: dict[str, float | None] = dict.fromkeys(TESTED)
+    for name in TESTED:
+        is_count = name != "length_to_chord"
+        null = chance if is_count else bootstrap.sample("null_length_to_chord")
+        sample = bootstrap.sample(name) - null
+        excess[name] = bootstrap.summarize(sample, name)
+        if excess[name].interval is None:
+            continue
+        rarer_side = min((sample[1:] <= 0).sum(), (sample[1:] >= 0).sum())
+        p_value = min(1.0, 2 * (1 + rarer_side) / len(sample))
+        if is_count:
+            # Where no document has such an angle every draw agrees, though chance might give none either.
+            count, angles = bootstrap.table(name).sum(0).round().astype(int)
+            p_value = max(p_value, stats.binomtest(count, angles, chance).pvalue)
+        p_values[name] = float(p_value)
+    return {"over_null": excess, "p_values": p_values}
+
+
+def _detail_fields(bootstrap: Bootstrap, totals: Arrays) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "layer_angles": listed(divide(*totals["layer_angles"])),
+        "angle_counts": totals["angle_counts"].tolist(),
+        **dict(
+            zip(("tokens", "undefined_angles", "undefined_ratios"), totals["tokens"].tolist(), strict=True)
+        ),
+        "turn_shares": {},
+        "layer_turn_shares": {},
+    }
+    for name in ("boundary_angles", "boundary_ratios"):
+        means = zip(BOUNDARY_BINS, bootstrap.means(name), strict=True)
+        fields[name] = {distance: mean for distance, mean in means if mean.value is not None}
+    if "layer_turn_shares" in totals:
+        by_layer = listed(divide(*totals["layer_turn_shares"]))
+        fields["turn_shares"] = dict(zip(BRANCHES, bootstrap.means("turn_shares"), strict=True))
+        fields["layer_turn_shares"] = dict(zip(BRANCHES, by_layer, strict=True))
+    return fields

@@ -1,0 +1,69 @@
+"""The curvature landscape of one text."""
+
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from hrope_hf.analysis.probes.hidden_states import Tracer
+from hrope_hf.analysis.subject.encoder_windows import ordinary_tokens, text_window
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.results.base import Result
+from hrope_hf.results.estimates import listed
+
+from .geometry import measure_shape
+from .results import LandscapeResult
+
+# Model-written. A result holds its text's tokens, so the default is never taken from the user's corpus.
+PARAGRAPH = (
+    "The ferry left the bank at dawn. By noon the current had carried it past the old mill, where a crane "
+    "stood in the reeds and watched it go."
+)
+
+
+def landscape(
+    checkpoint: Any, text: str = PARAGRAPH, *, final_norm: bool = False, **options: Unpack[Options]
+) -> LandscapeResult:
+    """The turning angles of one text by token and layer, and its paths in one 2-D PCA of all their states.
+
+    See `curvature` for the tokens that are left out, and for `final_norm`.
+    """
+    _check_text(text)
+    with open_subject(checkpoint, [text], needs="encoder", **options) as subject:
+        return _measure(subject, text, final_norm)
+
+
+def run_landscape(subject: Subject, *, text: str = PARAGRAPH, final_norm: bool = False) -> dict[str, Result]:
+    _check_text(text)
+    return {"landscape": _measure(subject, text, final_norm)}
+
+
+def _check_text(text: Any) -> None:
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError(f"text is {text!r:.60}. Give one paragraph, as a string.")
+
+
+def _measure(subject: Subject, text: str, final_norm: bool) -> LandscapeResult:
+    tracer = Tracer(subject.backbone, final_norm=final_norm)
+    window, spans = text_window(subject, text)
+    kept = ordinary_tokens(subject, window)
+    if not kept.any():
+        raise ValueError(f"The text {text!r:.60} has no token to follow after its first. Give a longer one.")
+    states = tracer(**subject.inputs(window)).states
+    angles = measure_shape(states).select(kept).angles
+
+    cloud = torch.stack(states, dim=1).cpu().double().numpy()[kept]
+    centred = (cloud - cloud.mean((0, 1))).reshape(-1, cloud.shape[-1])
+    variances, directions = np.linalg.eigh(centred.T @ centred)
+    plane = directions[:, [-1, -2]]
+    # An eigenvector's sign is arbitrary, and would otherwise flip the picture between machines.
+    plane *= np.sign(plane[np.abs(plane).argmax(0), [0, 1]])
+    first, second = variances[[-1, -2]] / (variances.sum() or 1)
+    return LandscapeResult(
+        tokens=[text[start:stop].strip() or repr(text[start:stop]) for start, stop in spans[kept]],
+        angles=listed(angles.T),
+        points=(centred @ plane).reshape(*cloud.shape[:2], 2).astype(np.float32),
+        explained=(float(first), float(second)),
+        last_state=tracer.last_state,
+    )

@@ -1,0 +1,1 @@
+"""Read attention and hidden states from any model."""

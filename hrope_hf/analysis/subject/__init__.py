@@ -1,0 +1,1 @@
+"""A checkpoint with its documents and windows, the common settings, and resuming."""

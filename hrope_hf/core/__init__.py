@@ -1,0 +1,1 @@
+"""What several parts need: opening checkpoints, safe writes, folder locks, declaring settings."""

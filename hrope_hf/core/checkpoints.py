@@ -1,0 +1,217 @@
+"""From a Hub name, a folder, an adapter or a live model to a whole model and its tokenizer."""
+
+import copy
+import os
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import find_adapter_config_file
+
+from hrope_hf.model.configuration_hrope import HRopeConfig
+
+from .devices import best_device, cast_weights, parse_device, parse_dtype
+from .live_models import unwrap
+from .types import Checkpoint, Device, DType, StrPath, TokenizerSource
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def load_config(
+    source: StrPath, *, revision: str | None = None, trust_remote_code: bool = False
+) -> PreTrainedConfig:
+    with _explaining(source):
+        return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def load_hrope_config(source: StrPath) -> HRopeConfig:
+    config = load_config(source)
+    if not hasattr(config, "rotary_layout"):
+        raise ValueError(f"{source} is a stock {config.model_type} model. Run `hrope convert` on it first.")
+    return config
+
+
+def load_model(
+    source: StrPath | None,
+    model_class: type[PreTrainedModel] = AutoModelForCausalLM,
+    *,
+    head_is_optional: bool = False,
+    trust_remote_code: bool = False,
+    **options: object,
+) -> PreTrainedModel:
+    """`from_pretrained`, but it refuses the random weights that would stand in for missing ones.
+
+    With `head_is_optional`, a checkpoint that lacks only its head gives the backbone.
+    """
+    with _explaining(source):
+        model, report = model_class.from_pretrained(
+            source, trust_remote_code=trust_remote_code, output_loading_info=True, **options
+        )
+    missing = sorted(key for key in report["missing_keys"] if "pooler." not in key)
+    if not missing:
+        return model
+    if model is not model.base_model and not any(
+        key.startswith(f"{model.base_model_prefix}.") for key in missing
+    ):
+        if head_is_optional:
+            return model.base_model
+        advice = "Use a whole model, with its head."
+    else:
+        advice = "Save or download it again, with any adapter merged into it."
+    raise ValueError(
+        f"{source or 'The model'} lacks {len(missing)} of its model's weights, such as {missing[0]}. {advice}"
+    )
+
+
+def load_adapter(
+    source: StrPath, load_base: Callable[[str, str | None], PreTrainedModel], revision: str | None = None
+) -> "PeftModel":
+    """A PEFT adapter on the model that `load_base(name, revision)` gives."""
+    try:
+        from peft import PeftConfig, PeftModel
+    except ImportError as error:
+        raise ValueError(f"{source} is a PEFT adapter. Run `pip install peft` to load it.") from error
+    with _explaining(source):
+        config = PeftConfig.from_pretrained(source, revision=revision)
+    if not config.base_model_name_or_path:
+        raise ValueError(
+            f"The adapter {source} names no base model, as when the base was never saved. Save the base, and "
+            "put its folder in adapter_config.json as base_model_name_or_path."
+        )
+    base = load_base(config.base_model_name_or_path, config.revision)
+    with _explaining(source):
+        return PeftModel.from_pretrained(base, source, revision=revision)
+
+
+def open_model(
+    checkpoint: Checkpoint,
+    *,
+    device: Device | None = None,
+    dtype: DType | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """The model to measure, with its language-model head if it has one.
+
+    A checkpoint is loaded on the best device, in half precision if that is a GPU. A live model is used where
+    and as it is; if `device` or `dtype` asks for something else, a copy is measured.
+    """
+    dtype, device = parse_dtype(dtype), parse_device(device)
+    if not isinstance(checkpoint, str | os.PathLike):
+        model = unwrap(checkpoint)
+        if device in (None, model.device) and dtype in (None, model.dtype):
+            return model
+        return cast_weights(copy.deepcopy(model), dtype).to(device=device)
+
+    device = device or best_device()
+    if dtype is None and device.type == "cuda":
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+    def load(name: StrPath, revision: str | None) -> PreTrainedModel:
+        config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
+        has_head = any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in config.architectures or ())
+        if not config.architectures:
+            has_head = type(config) in AutoModelForCausalLM._model_mapping
+        return load_model(
+            name,
+            AutoModelForCausalLM if has_head else AutoModel,
+            head_is_optional=True,
+            dtype=dtype or torch.float32,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+
+    with _explaining(checkpoint):
+        is_adapter = find_adapter_config_file(os.fspath(checkpoint), revision=revision)
+    return unwrap(load_adapter(checkpoint, load, revision) if is_adapter else load(checkpoint, revision)).to(
+        device
+    )
+
+
+def open_tokenizer(
+    tokenizer: TokenizerSource | None,
+    checkpoint: Checkpoint,
+    model: PreTrainedModel,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> PreTrainedTokenizerBase:
+    """The caller's tokenizer, or else the one saved with the checkpoint or with an adapter's base."""
+    if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
+        return tokenizer
+    sources: list[tuple[StrPath, str | None]]
+    if tokenizer is not None:
+        sources = [(tokenizer, revision if tokenizer == checkpoint else None)]
+    elif isinstance(checkpoint, str | os.PathLike):
+        sources = [(checkpoint, revision), (model.name_or_path, None)]
+    else:
+        sources = [(model.name_or_path, revision)]
+    cause = None
+    for source, its_revision in sources:
+        if not source:
+            continue
+        try:
+            loaded = AutoTokenizer.from_pretrained(
+                source, revision=its_revision, trust_remote_code=trust_remote_code
+            )
+        except (OSError, ValueError) as error:
+            cause = error
+            continue
+        # A folder without tokenizer files can yield a tokenizer that knows only its special tokens.
+        if len(loaded) > len(set(loaded.all_special_tokens)) + 1:
+            return loaded
+    place = f"at {os.fspath(sources[0][0])}" if sources[0][0] else "for this model"
+    raise ValueError(
+        f"No tokenizer was found {place}. Pass tokenizer= (a name, a folder or a tokenizer), or --tokenizer."
+    ) from cause
+
+
+@contextmanager
+def _explaining(name: StrPath | None) -> Iterator[None]:
+    """Reword the many errors of loading as a cause and a fix."""
+    if (
+        name is not None
+        and not Path(name).is_dir()
+        and (isinstance(name, os.PathLike) or _looks_like_path(name))
+    ):
+        raise FileNotFoundError(
+            f"There is no checkpoint folder at {name}. Give the folder that holds config.json, or a Hub name."
+        )
+    try:
+        yield
+    except (SafetensorError, EOFError, pickle.UnpicklingError) as error:
+        raise ValueError(
+            f"The weights of {name} are truncated or damaged ({error}). Save or download them again."
+        ) from error
+    except (OSError, ValueError, RuntimeError) as error:
+        if "trust_remote_code" in str(error):
+            raise ValueError(
+                f"The checkpoint {name} needs to run its own code. If you trust it, pass "
+                "trust_remote_code=True, or --trust-remote-code."
+            ) from error
+        cause = str(error).strip().partition("\n")[0]
+        if isinstance(error, OSError) and name is not None and not Path(name).exists():
+            raise FileNotFoundError(
+                f"{name} is not a folder here, and can't be loaded from the Hub. Check the name. ({cause})"
+            ) from error
+        raise (OSError if isinstance(error, OSError) else ValueError)(
+            f"The checkpoint {name} can't be loaded: {cause}"
+        ) from error
+
+
+def _looks_like_path(name: str) -> bool:
+    return Path(name).exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1 or not name

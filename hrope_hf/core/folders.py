@@ -1,0 +1,117 @@
+"""An output folder holds one piece of work, and has one writer at a time."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .safe_writes import read_json, write_json
+from .types import Fields, StrPath
+from .versions import package_versions
+
+PLAN_FILE = "plan.json"
+_LOCK_FILE = ".lock"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a piece of work is of, which must stay the same for it to be resumed."""
+
+    settings: Fields
+    # The inputs count by their content, wherever they now lie. The names are such as "the corpus 'code'".
+    hashes: Mapping[str, str | None] = field(default_factory=dict)
+    # Another release may lay out its partial sums differently, or define a figure anew.
+    version: str = field(default_factory=lambda: package_versions()["hrope-hf"])
+
+    def check_resumes(self, saved: "Plan", folder: Path) -> None:
+        """Raise, and name each change, unless this is the work that `folder` was begun with."""
+        settings = json.loads(json.dumps(self.settings))
+        changes = [
+            f"{name} was {value!r} and is now {settings.get(name)!r}"
+            for name, value in saved.settings.items()
+            if settings.get(name) != value
+        ]
+        changes += [
+            f"{name} has changed"
+            for name, value in self.hashes.items()
+            if saved.hashes.get(name, value) != value
+        ]
+        if saved.version != self.version:
+            changes.append(f"hrope-hf was {saved.version} and is now {self.version}")
+        if changes:
+            raise ValueError(
+                f"Can't resume {folder}: {'; '.join(changes)}. Restore that, or choose another folder."
+            )
+
+    def check_file(self, path: Path) -> None:
+        """`check_resumes` against the plan saved at `path`, if there is one."""
+        if not path.exists():
+            return
+        saved = read_json(path)
+        if not all(isinstance(saved.get(key), dict) for key in ("settings", "hashes")):
+            raise ValueError(f"{path} is not the plan of a study or an analysis. Choose another folder.")
+        self.check_resumes(
+            Plan(saved["settings"], saved["hashes"], saved.get("version", self.version)), path.parent
+        )
+
+    def save(self, path: Path) -> None:
+        """Record the plan, but never over that of other work."""
+        self.check_file(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, asdict(self))
+
+
+def claim_folder(folder: StrPath, *, resume: bool = False, markers: Sequence[str] = ()) -> Path:
+    """Return `folder`, after checking that it is new or empty. Nothing is written.
+
+    With `resume`, it may also hold earlier work, which is known by any of the files `markers`.
+    """
+    path = Path(folder)
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file. Choose a folder for the output.")
+    names = {item.name for item in path.iterdir()} - {_LOCK_FILE} if path.is_dir() else set()
+    if names and not resume:
+        raise FileExistsError(
+            f"{path} already exists and isn't empty. Choose another --out, delete the folder, or, to "
+            "continue interrupted training or analysis, pass --resume."
+        )
+    if names.isdisjoint(markers) and not all(name.startswith(".") for name in names):
+        raise FileExistsError(
+            f"{path} holds files, but no {' or '.join(markers)} to resume from. Choose another --out."
+        )
+    return path
+
+
+def check_folder(folder: StrPath, plan: Plan, *, resume: bool) -> Path:
+    """Refuse, without writing anything, a folder that holds other work than `plan`."""
+    path = claim_folder(folder, resume=resume, markers=[PLAN_FILE])
+    plan.check_file(path / PLAN_FILE)
+    return path
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The system frees the lock of a killed process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK_FILE)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(
+            f"Another process is working in {folder}. Let it finish, or stop it first."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def working_in(folder: Path, plan: Plan) -> Iterator[None]:
+    """Hold the folder, and record what its work is of."""
+    with locked(folder):
+        plan.save(folder / PLAN_FILE)
+        yield

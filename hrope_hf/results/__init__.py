@@ -1,0 +1,1 @@
+"""Results, intervals, seeds and comparisons: arithmetic on arrays, with no model in sight."""

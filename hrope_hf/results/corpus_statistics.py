@@ -1,0 +1,103 @@
+"""The corpus statistics as arithmetic on each document's sums. Arrays only.
+
+`weights` is [1 + draws, documents], or its first row alone where there are too few documents for intervals.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .base import Interval
+from .intervals import MIN_DOCUMENTS, ROUNDING, interval
+
+MAX_LAG = 20
+_FEW = f"an interval needs {MIN_DOCUMENTS} documents"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistic:
+    """A figure and its 95% interval over documents. `reason` says why either is missing."""
+
+    value: float | None = None
+    interval: Interval | None = None
+    reason: str | None = None
+
+
+def lag_sums(similarity: np.ndarray) -> np.ndarray:
+    """For lags 1...MAX_LAG of one document: its pairs, their summed similarity and its excess, [3, MAX_LAG].
+
+    In a random order any two paragraphs are as likely to meet as any others, so the excess is taken against
+    the mean of all pairs, and nothing needs to be shuffled.
+    """
+    if len(similarity) < 2:
+        return np.zeros((3, MAX_LAG))
+    lags = [similarity.diagonal(lag) for lag in range(1, MAX_LAG + 1)]
+    counts, sums = np.array([(len(values), values.sum()) for values in lags]).T
+    return np.stack([counts, sums, sums - counts * similarity[np.triu_indices(len(similarity), 1)].mean()])
+
+
+def similarity_statistics(
+    documents: Sequence[np.ndarray], *, weights: np.ndarray, fraction: float
+) -> tuple[Statistic, Statistic, Statistic, dict[int, float]]:
+    """Adjacent similarity, its excess, the lags until that falls to `fraction`, and the excess by lag."""
+    table = np.stack(documents)
+    holders = np.count_nonzero(table[:, 0], axis=0)
+    if not holders[0]:
+        missing = Statistic(reason="no document has two paragraphs. Check the rules.")
+        return missing, missing, missing, {}
+    if holders[0] < MIN_DOCUMENTS:
+        weights = weights[:1]
+    reach = np.count_nonzero(holders >= min(MIN_DOCUMENTS, holders[0]))
+    counts, sums, excess = np.einsum("bn,nsl->sbl", weights, table[..., :reach])
+    sums, excess = sums / np.maximum(counts, 1), excess / np.maximum(counts, 1)
+    adjacent = _statistic(excess[:, 0])
+    curve = dict(enumerate(excess[0].tolist(), 1))
+    if (adjacent.interval[0] if adjacent.interval else excess[0, 0]) <= ROUNDING:
+        decay = Statistic(reason="adjacent paragraphs are not shown to be more alike than any two")
+    else:
+        decay = _decay(excess, fraction)
+    return _statistic(sums[:, 0]), adjacent, decay, curve
+
+
+def length_statistics(documents: Sequence[np.ndarray], weights: np.ndarray) -> list[Statistic]:
+    """The mean, the median and the coefficient of variation of all the paragraphs' lengths."""
+    values = np.unique(np.concatenate(documents))
+    if not values.any():
+        return [Statistic(reason="the text has no words")] * 3
+    counts = weights @ [
+        np.bincount(np.searchsorted(values, lengths), minlength=len(values)) for lengths in documents
+    ]
+    total = counts.sum(1)
+    mean = counts @ values / total
+    deviation = np.sqrt(np.maximum(counts @ values**2 / total - mean**2, 0))
+    doubled, whole = 2 * counts.cumsum(1), total[:, None]
+    median = (values[(doubled >= whole).argmax(1)] + values[(doubled > whole).argmax(1)]) / 2
+    return [_statistic(sample) for sample in (mean, median, deviation / np.maximum(mean, ROUNDING))]
+
+
+def _decay(excess: np.ndarray, fraction: float) -> Statistic:
+    """How far past lag 1 each curve [rows, lags] first falls to `fraction` of its start, interpolated."""
+    reach = excess.shape[1]
+    lengths = np.array([_crossing(curve, fraction * curve[0]) for curve in excess])
+    if lengths[0] >= reach:
+        return Statistic(reason=f"the excess has not fallen that far within {reach} paragraphs")
+    found = _statistic(lengths)
+    if found.interval and found.interval[1] > reach - 1:
+        return Statistic(value=found.value, reason=f"the interval reaches past {reach} paragraphs")
+    return found
+
+
+def _crossing(curve: np.ndarray, level: float) -> float:
+    """The curve's length, which no crossing can be, if it stays above `level`."""
+    below = np.flatnonzero(curve <= level)
+    if not len(below):
+        return len(curve)
+    at = below[0]
+    return at - (level - curve[at]) / (curve[at - 1] - curve[at]) if at else 0.0
+
+
+def _statistic(sample: np.ndarray) -> Statistic:
+    if len(sample) == 1:
+        return Statistic(value=float(sample[0]), reason=_FEW)
+    return Statistic(value=float(sample[0]), interval=interval(sample))

@@ -1,0 +1,140 @@
+"""The distance-exact curve U(k), as arithmetic on sums and counts. Arrays only."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .effects import PairSums
+from .intervals import MIN_DOCUMENTS
+
+BASELINES = ("same_paragraph", "all_pairs", "linear")
+MIN_PAIRS = 2000
+CELLS_AT_ONCE = 1_000_000  # bounds the memory of a batch of draws
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurveOptions:
+    """The choices that define a depth."""
+
+    baseline: str = "same_paragraph"
+    min_displacement: int = 1
+    max_displacement: int = 6
+
+    def __post_init__(self) -> None:
+        if self.baseline not in BASELINES:
+            raise ValueError(f"Unknown baseline {self.baseline!r}. Choose from {', '.join(BASELINES)}.")
+        if not 1 <= self.min_displacement <= self.max_displacement:
+            raise ValueError(
+                f"The range of k is {self.min_displacement} to {self.max_displacement}. "
+                "Set 1 <= min_displacement <= max_displacement."
+            )
+
+    @property
+    def displacements(self) -> range:
+        return range(self.min_displacement, self.max_displacement + 1)
+
+    @property
+    def points_needed(self) -> int:
+        """A lone point is not the lowest of anything, unless it is all that was asked for."""
+        return min(2, len(self.displacements))
+
+
+def reported_displacements(models: Sequence[PairSums], candidates: Sequence[int]) -> list[int]:
+    """The k that rest on enough pairs and documents in every one of `models`."""
+    pairs = [model.counts.sum(2) for model in models]
+    return [
+        k
+        for k in candidates
+        if all(n[:, k].sum() >= MIN_PAIRS and np.count_nonzero(n[:, k]) >= MIN_DOCUMENTS for n in pairs)
+    ]
+
+
+def matched_reach(model: PairSums) -> int:
+    """The largest K for which k = 0...K share enough pairs at equal distances; 0 if there is none."""
+    shared = np.minimum.accumulate(model.counts.sum(0)[:-1], axis=0)
+    for reach in range(len(shared) - 1, 0, -1):
+        documents = model.counts[:, 1 : reach + 1, shared[reach] > 0].any(2).sum(0)
+        if shared[reach].sum() >= MIN_PAIRS and documents.min() >= MIN_DOCUMENTS:
+            return reach
+    return 0
+
+
+def curves(
+    model: PairSums, weights: np.ndarray, baselines: Sequence[str], *, reach: int = 0
+) -> dict[str, np.ndarray]:
+    """U(k) for k = 0...K under each row of document `weights`: {baseline: [rows, K + 1]}.
+
+    With `reach`, "matched" is the curve for k = 0...reach in which every k has the same weight at each
+    distance, against the first of `baselines`.
+    """
+    parts: dict[str, list[np.ndarray]] = {name: [] for name in (*baselines, "matched")}
+    centre = _ratio(model.sums[:, 0].sum(0, np.float64), model.counts[:, 0].sum(0))
+    for sums, counts, moments in _weighted_cells(model, centre, weights):
+        # A draw may miss every paragraph that reaches some distance, and then has no baseline there.
+        kept = counts[:, :1] > 0
+        sums *= kept
+        counts *= kept
+        levels = [_baseline(name, sums, counts, moments, model.distances, centre) for name in baselines]
+        totals, pairs = sums[:, :-1].sum(2, np.float64), counts[:, :-1].sum(2, np.float64)
+        for name, level in zip(baselines, levels, strict=True):
+            expected = np.einsum("bkd,bd->bk", counts[:, :-1], level)
+            parts[name].append(_ratio(totals - expected, pairs, empty=np.nan))
+        if reach:
+            shared = counts[:, : reach + 1].min(1)
+            excess = _ratio(sums[:, : reach + 1], counts[:, : reach + 1]) - levels[0][:, None]
+            total = np.einsum("bkd,bd->bk", excess, shared)
+            parts["matched"].append(_ratio(total, shared.sum(1, np.float64)[:, None], empty=np.nan))
+    joined = {name: np.concatenate(rows) for name, rows in parts.items() if rows}
+    # A reported k is in ten documents or more, so under one draw in 20,000 lacks it altogether.
+    return {name: np.where(np.isnan(curve), curve[0], curve) for name, curve in joined.items()}
+
+
+def point_curve(model: PairSums, baseline: str) -> np.ndarray:
+    """U(k) for k = 0...K on all the documents."""
+    return curves(model, np.ones((1, len(model.documents)), np.float32), [baseline])[baseline][0]
+
+
+def vertex(displacements: Sequence[int], curve: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Fit a parabola to each row of `curve` [rows, points]: its vertex's k and U, and if it is convex."""
+    a, b, c = np.polyfit(displacements, curve.T, 2)
+    convex = a > 1e-6  # a straight or level curve has a curvature of rounding noise
+    place = -b / (2 * np.where(convex, a, 1))
+    return place, c + b * place / 2, convex
+
+
+def _weighted_cells(
+    model: PairSums, centre: np.ndarray, weights: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Batches of sums of y - centre(d) and of counts, [rows, K + 2, distances], and moments [rows, 5]."""
+    counts = model.counts.astype(np.float32)
+    sums = np.empty_like(counts)
+    for row in range(len(sums)):
+        # Centred sums are small, so the fast float32 products below lose nothing that matters.
+        sums[row] = model.sums[row] - model.counts[row] * centre
+    step = max(1, CELLS_AT_ONCE // counts[0].size)
+    for start in range(0, len(weights), step):
+        batch = weights[start : start + step]
+        yield np.tensordot(batch, sums, 1), np.tensordot(batch, counts, 1), batch @ model.moments
+
+
+def _baseline(
+    name: str,
+    sums: np.ndarray,
+    counts: np.ndarray,
+    moments: np.ndarray,
+    distances: np.ndarray,
+    centre: np.ndarray,
+) -> np.ndarray:
+    """The level that y - centre(d) is compared with: [rows, distances]."""
+    if name == "same_paragraph":
+        return _ratio(sums[:, 0], counts[:, 0])
+    if name == "all_pairs":
+        return _ratio(sums.sum(1), counts.sum(1))
+    n, d, dd, y, dy = moments.T[..., None]
+    slope = _ratio(n * dy - d * y, n * dd - d * d)
+    return _ratio(y - slope * d, n) + slope * distances - centre
+
+
+def _ratio(total: np.ndarray, count: np.ndarray, empty: float = 0.0) -> np.ndarray:
+    return np.divide(total, count, out=np.full_like(total, empty), where=count > 0)

@@ -1,0 +1,243 @@
+"""From per-document sums to depths and effects, with their intervals and checks. Arrays only."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from . import pairs
+from .curves import (
+    BASELINES,
+    MIN_PAIRS,
+    CurveOptions,
+    curves,
+    matched_reach,
+    point_curve,
+    reported_displacements,
+    vertex,
+)
+from .effects import DepthResult, EditResult, PairSums, SiteSums
+from .intervals import (
+    DRAWS,
+    LEVEL,
+    MIN_DOCUMENTS,
+    ROUNDING,
+    draw_weights,
+    interval,
+    mean_and_interval,
+    simultaneous_band,
+    uncertainty,
+)
+
+
+def estimate_depth(
+    maps: Iterable[tuple[Any, Any, Any]],
+    *,
+    baseline: str = "same_paragraph",
+    min_displacement: int = 1,
+    max_displacement: int = 6,
+    draws: int = DRAWS,
+    seed: int = 0,
+) -> DepthResult:
+    """The compression curve of attention maps from any source, read one at a time.
+
+    Each item is one window: (document id, attention [T, T], paragraph ids [T]). The attention is weights,
+    not their logs, and its rows needn't sum to one. Windows with the same id are one document. A token whose
+    row and column are all zero is padding.
+    """
+    options = CurveOptions(
+        baseline=baseline, min_displacement=min_displacement, max_displacement=max_displacement
+    )
+    documents: dict[int, pairs.Arrays] = {}
+    totals: pairs.Arrays = {}
+    for name, attention, paragraph_ids in maps:
+        y, labels = _read_map(name, attention, paragraph_ids)
+        document = documents.setdefault(pairs.document_key(name), {})
+        if len(labels):
+            pairs.add_window(document, y, labels, max_displacement)
+            pairs.add_to_mean_map(totals, y)
+    for key, document in documents.items():
+        documents[key] = pairs.close_document(document)
+    return depth_from_documents(documents, totals, options, draws=draws, seed=seed)
+
+
+def depth_from_documents(
+    documents: Mapping[int, pairs.Arrays],
+    totals: pairs.Arrays,
+    options: CurveOptions,
+    *,
+    draws: int,
+    seed: int,
+) -> DepthResult:
+    """One model's depth and floor, from the records that `pairs.close_document` gives and the mean map."""
+    sums = pairs.collect(documents, options.max_displacement)
+    result = depth_from_sums([sums], options, draws=draws, seed=seed)
+    result = replace(result, windows=int(totals.get("map/windows", [0])[0]))
+    if not result.curve:
+        return result
+    curve = point_curve(pairs.floor_sums(pairs.mean_map(totals), documents, sums), options.baseline)
+    floor = {k: float(curve[k]) for k in result.curve if np.isfinite(curve[k])}
+    return replace(
+        result, floor=floor, floor_depth=min(floor.values()) if floor and not result.reason else None
+    )
+
+
+def depth_from_sums(
+    seeds: Sequence[PairSums], options: CurveOptions, *, draws: int, seed: int
+) -> DepthResult:
+    """The depth of one model, or the mean depth of several seeds on the same documents."""
+    weights = draw_weights(len(seeds[0].documents), draws, seed)
+    ks = reported_displacements(seeds, options.displacements)
+    result = DepthResult(
+        **asdict(options),
+        pairs={k: min(int(sums.counts[:, k].sum()) for sums in seeds) for k in options.displacements},
+        baseline_depths=dict.fromkeys(BASELINES),
+        baseline_intervals=dict.fromkeys(BASELINES),
+        uncertainty=uncertainty(len(seeds)),
+        documents=len(seeds[0].documents),
+        draws=draws,
+        seed=seed,
+        sums=tuple(seeds),
+    )
+    if len(ks) < options.points_needed:
+        result = not_identifiable(result, _shortage(result, ks))
+    if not ks:
+        return result
+
+    reach = min(matched_reach(sums) for sums in seeds)
+    order = sorted(BASELINES, key=lambda name: name != options.baseline)
+    by_seed = [curves(sums, weights, order, reach=reach) for sums in seeds]
+    samples = {name: np.stack([curve[name] for curve in by_seed]) for name in by_seed[0]}
+    sample = samples[options.baseline][..., ks]
+    curve, band = sample[:, 0].mean(0), simultaneous_band(sample)
+    result = replace(
+        result, curve=dict(zip(ks, curve.tolist(), strict=True)), band=dict(zip(ks, band, strict=True))
+    )
+    if result.reason:
+        return result
+
+    depths = {name: mean_and_interval(samples[name][..., ks].min(2)) for name in BASELINES}
+    return replace(
+        result,
+        depth=depths[options.baseline][0],
+        interval=depths[options.baseline][1],
+        depth_at=ks[curve.argmin()],
+        seed_depths=tuple(sample[:, 0].min(1).tolist()),
+        has_compression=any(high < -ROUNDING for _, high in band),
+        baseline_depths={name: depth for name, (depth, _) in depths.items()},
+        baseline_intervals={name: bounds for name, (_, bounds) in depths.items()},
+        **_vertex_fields(ks, sample),
+        **_well_fields([k for k in ks if k <= reach], samples.get("matched")),
+    )
+
+
+def not_identifiable(result: DepthResult, reason: str) -> DepthResult:
+    """`result`, which has no depth, with the reason beside each missing figure."""
+    return replace(result, reason=reason, vertex_reason=reason, well_reason=reason)
+
+
+def effect_sample(seeds: Sequence[SiteSums], weights: np.ndarray) -> np.ndarray:
+    """The mean effect over sites, under each row of document weights: [seeds, rows]."""
+    totals = np.stack([weights @ sums.sums for sums in seeds])
+    counts = np.stack([weights @ sums.counts for sums in seeds])
+    return np.where(counts > 0, totals / np.maximum(counts, 1), totals[:, :1] / counts[:, :1])
+
+
+def effect_from_sums(template: EditResult, seeds: Sequence[SiteSums]) -> EditResult:
+    """`template` with the effect of one model, or the mean effect of several seeds, filled in."""
+    documents = min(int(np.count_nonzero(sums.counts)) for sums in seeds)
+    sites = sum(int(sums.counts.sum()) for sums in seeds) // len(seeds)
+    result = replace(
+        template, sites=sites, documents=documents, uncertainty=uncertainty(len(seeds)), sums=tuple(seeds)
+    )
+    if documents < MIN_DOCUMENTS:
+        reason = (
+            f"{documents} documents have a site to {result.edit}, and {MIN_DOCUMENTS} are needed. "
+            "Use more documents or a longer context."
+        )
+        return replace(result, effect=None, interval=None, seed_effects=(), reason=reason)
+    sample = effect_sample(seeds, draw_weights(len(seeds[0].documents), result.draws, result.seed))
+    effect, bounds = mean_and_interval(sample)
+    return replace(result, effect=effect, interval=bounds, seed_effects=tuple(sample[:, 0].tolist()))
+
+
+def _shortage(result: DepthResult, reported: list[int]) -> str:
+    if result.documents < MIN_DOCUMENTS:
+        return f"there are {result.documents} documents, and {MIN_DOCUMENTS} are needed. Use more documents."
+    return (
+        f"{f'only k = {reported[0]} has' if reported else 'no k has'} {MIN_PAIRS:,} pairs from "
+        f"{MIN_DOCUMENTS} documents at distances that also occur inside a paragraph. Use more documents, a "
+        "longer context, or text whose paragraphs vary in length."
+    )
+
+
+def _vertex_fields(ks: list[int], sample: np.ndarray) -> dict[str, Any]:
+    if len(ks) < 3:
+        return {"vertex_reason": "a quadratic fit needs three displacements"}
+    place, depth, convex = (
+        np.stack(part) for part in zip(*(vertex(ks, rows) for rows in sample), strict=True)
+    )
+    if not convex[:, 0].all():
+        return {"vertex_reason": "the quadratic fit is concave or straight"}
+    found = (convex & (ks[0] <= place) & (place <= ks[-1])).all(0)
+    if not found[0]:
+        return {"vertex_reason": f"the fit's vertex lies outside k = {ks[0]} to {ks[-1]}"}
+    fields = {"vertex_depth": float(depth[:, 0].mean()), "vertex_at": float(place[:, 0].mean())}
+    if found.mean() < LEVEL:
+        return {**fields, "vertex_reason": f"no interval: only {found.mean():.0%} of the draws have a vertex"}
+    return {**fields, "vertex_interval": interval(depth[:, found].mean(0), [depth[:, 0]])}
+
+
+def _well_fields(ks: list[int], matched: np.ndarray | None) -> dict[str, Any]:
+    """Judge the well on the matched curve, a sample [seeds, 1 + draws, reach + 1] from k = 0."""
+    too_short = "the matched curve has fewer than three points. Use more documents."
+    if matched is None or not ks:
+        return {"well_reason": too_short}
+    curve = dict(zip(ks, matched[:, 0, ks].mean(0).tolist(), strict=True))
+    band = dict(zip(ks, simultaneous_band(matched[..., ks]), strict=True))
+    fields = {"matched_curve": curve, "matched_band": band}
+    if len(ks) < 3:
+        return {**fields, "well_reason": too_short}
+    bottom = min(ks, key=curve.__getitem__)
+    if bottom in (ks[0], ks[-1]) or curve[bottom] > matched[:, 0, 0].mean() - ROUNDING:
+        reason = "the matched curve has no inner minimum below the same-paragraph level"
+        return {**fields, "has_well": False, "well_reason": reason}
+
+    # The bottom and the rim are both picked from the data, so the interval covers every pair of points.
+    rim = max((k for k in ks if k > bottom), key=curve.__getitem__)
+    choices = list(itertools.combinations(ks, 2))
+    rises = np.stack([matched[..., later] - matched[..., earlier] for earlier, later in choices], axis=-1)
+    bounds = simultaneous_band(rises)[choices.index((bottom, rim))]
+    has_well = bounds[0] > ROUNDING
+    return {
+        **fields,
+        "rebound": curve[rim] - curve[bottom],
+        "rebound_interval": bounds,
+        "has_well": has_well,
+        "well_reason": None if has_well else "the rebound after the minimum is within its interval",
+    }
+
+
+def _read_map(name: Any, attention: Any, paragraph_ids: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Check one of the caller's windows, and return its y and labels without padding."""
+    if hasattr(attention, "detach"):
+        attention = attention.detach().cpu().double().numpy()
+    attention = np.asarray(attention, np.float64)
+    labels = np.asarray(paragraph_ids.cpu() if hasattr(paragraph_ids, "cpu") else paragraph_ids)
+    if labels.ndim != 1 or attention.shape != 2 * labels.shape or labels.dtype.kind not in "iu":
+        raise ValueError(
+            f"Document {name!r} has attention of shape {attention.shape} and {labels.dtype} paragraph ids of "
+            f"shape {labels.shape}. Give one window at a time: attention [T, T] and integer ids [T]."
+        )
+    attention = np.tril(attention)
+    if not (np.isfinite(attention).all() and (attention >= 0).all()):
+        raise ValueError(f"Document {name!r} has negative or non-finite attention. Give weights, not logs.")
+    real = attention.any(0) | attention.any(1)
+    if not real.all():
+        attention, labels = attention[np.ix_(real, real)], labels[real]
+    labels = labels.astype(np.int64)
+    if (np.diff(labels) < 0).any():
+        raise ValueError(f"The paragraph ids of document {name!r} fall. Number paragraphs in reading order.")
+    return pairs.take_log(attention), labels

@@ -1,0 +1,94 @@
+"""Means of per-token figures, kept as sums and counts per document, with intervals over documents."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .base import Interval, describe_estimate
+from .effects import HeadMap
+from .intervals import MIN_DOCUMENTS, draw_weights, interval
+from .pairs import Arrays, add_padded
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A figure, or None if nothing defines it, and its 95% interval, or None under ten documents."""
+
+    value: float | None = None
+    interval: Interval | None = None
+
+    @property
+    def excludes_zero(self) -> bool | None:
+        return None if self.interval is None else not self.interval[0] <= 0 <= self.interval[1]
+
+    def __repr__(self) -> str:
+        return describe_estimate(self.value, self.interval)
+
+
+def tally(record: Arrays, name: str, values: np.ndarray, *, by_row: bool = False) -> None:
+    """Add the sum and the number of the `values` that aren't NaN to `record[name]`.
+
+    The entry is [2], or [2, ...] with `by_row`, which sums over the last axis only.
+    """
+    axis, defined = -1 if by_row else None, ~np.isnan(values)
+    cells = np.array([values.sum(axis, np.float64, where=defined), defined.sum(axis)])
+    record[name] = add_padded(record.get(name), cells)
+
+
+def divide(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The quotient, and NaN where the divisor is zero."""
+    return sums / np.where(counts == 0, np.nan, counts)
+
+
+def listed(values: np.ndarray) -> list:
+    """Nested lists with None for NaN, as results hold them."""
+    return np.where(np.isnan(values), np.array(None), values).tolist()
+
+
+def map_mean(heads: HeadMap) -> float | None:
+    """The mean over the heads that have a figure."""
+    values = [value for row in heads for value in row if value is not None]
+    return float(np.mean(values)) if values else None
+
+
+class Bootstrap:
+    """Estimates from what `tally` left in each document's record. All share one set of draws."""
+
+    def __init__(self, records: Sequence[Arrays], *, draws: int, seed: int) -> None:
+        self.records = [record for record in records if record]
+        self.weights = draw_weights(len(self.records), draws, seed).astype(np.float64)
+
+    def table(self, name: str) -> np.ndarray:
+        """Every document's entry, [documents, ...], and zeros for one that has none."""
+        blank = next((np.zeros_like(record[name]) for record in self.records if name in record), np.zeros(2))
+        return np.stack([record.get(name, blank) for record in self.records])
+
+    def sample(self, name: str) -> np.ndarray:
+        """The mean on all the documents and then in each draw, [1 + draws]."""
+        return divide(*(self.weights @ self.table(name)).T)
+
+    def mean(self, name: str) -> Mean:
+        return self._ratio(self.table(name))
+
+    def means(self, name: str) -> list[Mean]:
+        """One for each row that `tally` was given with `by_row`."""
+        return [self._ratio(cells) for cells in np.moveaxis(self.table(name), -1, 0)]
+
+    def difference(self, name: str, other: str) -> Mean:
+        """The mean of `name` less the mean of `other`, paired on the draws."""
+        return self.summarize(self.sample(name) - self.sample(other), name, other)
+
+    def summarize(self, sample: np.ndarray, *names: str) -> Mean:
+        """A sample [1 + draws] that was worked out from the entries `names`, or else from every document."""
+        counts = (np.count_nonzero(self.table(name)[:, 1]) for name in names)
+        return _summarize(sample, min(counts, default=len(self.records)))
+
+    def _ratio(self, cells: np.ndarray) -> Mean:
+        return _summarize(divide(*(self.weights @ cells).T), np.count_nonzero(cells[:, 1]))
+
+
+def _summarize(sample: np.ndarray, documents: int | np.integer) -> Mean:
+    if np.isnan(sample[0]):
+        return Mean()
+    return Mean(float(sample[0]), interval(sample[~np.isnan(sample)]) if documents >= MIN_DOCUMENTS else None)

@@ -1,0 +1,145 @@
+"""The results file: results.json, and a safetensors file beside it for the per-document sums."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors import numpy as safetensors
+
+from hrope_hf.core.public_names import without_paths
+from hrope_hf.core.safe_writes import write_atomically
+from hrope_hf.core.versions import package_versions
+
+from .base import Result, decode, encode, show_in_notebook
+
+SCHEMA_VERSION = 1
+RESULTS_FILE = "results.json"
+
+
+@dataclass(kw_only=True)
+class CorpusRecord:
+    """What was measured on, without any of its text."""
+
+    data_hash: str
+    documents: int
+    source: str | None = None
+    split: str | None = None
+    rules: str | None = None
+    results: dict[str, Result] = field(default_factory=dict)  # those that need no model
+
+
+@dataclass(kw_only=True)
+class Run:
+    """One checkpoint on one corpus. Runs with the same corpus, model and step are seeds of one another."""
+
+    corpus: str
+    model: str
+    variant: str | None = None  # None for a stock model
+    seed: int | None = None
+    step: int | None = None  # set only for a checkpoint from the middle of training
+    training: dict[str, Any] | None = None
+    results: dict[str, Result] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True, repr=False)
+class Results:
+    """Everything that a study or an analysis measured."""
+
+    schema_version: int = SCHEMA_VERSION
+    settings: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=package_versions)
+    seeds: list[int] = field(default_factory=list)
+    corpora: dict[str, CorpusRecord] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        models = list(dict.fromkeys(run.model for run in self.runs))
+        return f"Results(corpora={list(self.corpora)}, models={models}, runs={len(self.runs)})"
+
+    def _repr_html_(self) -> str:
+        return show_in_notebook(self)
+
+    def select(self, name: str, *, corpus: str | None = None, model: str | None = None) -> list[Result]:
+        """One model's result called `name` on one corpus, for each seed: what `compare` takes."""
+        finished = [run for run in self.runs if run.step is None and name in run.results]
+        runs = [run for run in finished if corpus in (None, run.corpus) and model in (None, run.model)]
+        if len({(run.corpus, run.model) for run in runs}) != 1:
+            choices = sorted({(run.corpus, run.model) for run in finished})
+            raise ValueError(f"Name one corpus and one model. These have a result {name!r}: {choices}.")
+        return [run.results[name] for run in runs]
+
+    def to_dict(self) -> dict[str, Any]:
+        return encode(self)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write `folder/results.json`, replacing an earlier one in a single step, and return its path.
+
+        Absolute paths in the settings, sources and training records are cut down to their last part.
+        """
+        folder = Path(folder)
+        arrays: dict[str, np.ndarray] = {}
+
+        def store(array: np.ndarray) -> dict[str, str]:
+            # Named by content, since variants on the same labels share their counts.
+            array = np.require(array, requirements="C")
+            name = _digest(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+            arrays[name] = array
+            return {"array": name}
+
+        data = encode(self, store)
+        data["settings"] = without_paths(data["settings"])
+        for corpus in data["corpora"].values():
+            corpus |= without_paths({"source": corpus["source"]})
+        for run in data["runs"]:
+            run |= without_paths({"training": run["training"]})
+
+        # New sums get a new name, so the old results.json stays whole until it is replaced.
+        data["sums_file"] = f"sums-{_digest(''.join(sorted(arrays)).encode())}.safetensors"
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / data["sums_file"], safetensors.save(arrays))
+        write_atomically(folder / RESULTS_FILE, json.dumps(data, indent=1, allow_nan=False).encode())
+        for stale in folder.glob(f"sums-{'[0-9a-f]' * 20}.safetensors"):
+            if stale.name != data["sums_file"]:
+                stale.unlink()
+        return folder / RESULTS_FILE
+
+
+def load_results(folder: str | os.PathLike[str]) -> Results:
+    """Read what `hrope study` or `hrope analyze` wrote, with the per-document sums that `compare` needs."""
+    path = Path(folder) if Path(folder).is_file() else Path(folder) / RESULTS_FILE
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} doesn't exist. Give the --out folder of a study or an analysis.")
+    damaged = f"{path} is damaged, or is not a results file. Restore it or run the analysis again."
+    try:
+        data = json.loads(path.read_bytes())
+        version = int(data["schema_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(damaged) from error
+    if version > SCHEMA_VERSION:
+        raise ValueError(
+            f"{path} has schema version {version}, and this hrope_hf reads up to {SCHEMA_VERSION}. "
+            "Upgrade hrope_hf."
+        )
+    try:
+        arrays = _load_sums(path.with_name(Path(data["sums_file"]).name))
+        return decode(Results, data, lambda reference: arrays[reference["array"]])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(damaged) from error
+
+
+def _load_sums(path: Path) -> dict[str, np.ndarray]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} holds the per-document sums and is missing. Copy the whole folder.")
+    try:
+        return safetensors.load_file(path)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged. Restore it or run the analysis again.") from error
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]

@@ -1,0 +1,186 @@
+"""A study's runs, the checks made before the first of them, and their cost."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hrope_hf.analysis.subject.settings import Settings
+from hrope_hf.analysis.subject.subject import model_hash, select_documents
+from hrope_hf.core.public_names import public_name
+from hrope_hf.data import corpus_hash, make_windows, measure_density
+from hrope_hf.model.configuration_hrope import HRopeConfig
+from hrope_hf.results.intervals import MIN_DOCUMENTS
+from hrope_hf.training import TrainConfig
+from hrope_hf.training.run import data_hash
+from hrope_hf.training.starting_point import make_model, make_tokenizer
+from hrope_hf.training.trainer import training_arguments
+
+from .config import TRAINING_FLAGS, StudyConfig
+from .measurement import without_corpus_analyses
+
+# The sustained operations per second that the estimate assumes: round figures, not measurements.
+_RATES = {"a few CPU cores at 50 GFLOP/s": 50e9, "one GPU at 20 TFLOP/s": 20e12}
+_ASSUMED_VOCABULARY = 50_257
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One run: train a model, then measure it."""
+
+    corpus: str
+    model: str  # the variant, with its top frequency in a sweep
+    training: TrainConfig
+    analysis: dict[str, Any]  # the keywords for measuring.measure
+
+    @property
+    def name(self) -> str:
+        return f"{self.corpus}/{self.model}/seed-{self.training.seed}"
+
+
+def arms(config: StudyConfig) -> dict[str, tuple[str, float | None]]:
+    """Each model's variant, and its top frequency if it is part of a sweep."""
+    found: dict[str, tuple[str, float | None]] = {}
+    for variant in config.variants or ():
+        # This also refuses an indexing that the variant can't take.
+        shape = HRopeConfig.from_variant(
+            variant, indexing=config.indexing or config.training.get("indexing", "running")
+        )
+        if config.top_frequencies and shape.has_paragraph_channel:
+            found |= {f"{variant}-top{top:.15g}": (variant, float(top)) for top in config.top_frequencies}
+        else:
+            found[variant] = (variant, None)
+    if config.top_frequencies and not any(top for _, top in found.values()):
+        raise ValueError(
+            "None of the variants has a paragraph channel to sweep. Add hrope_axial to --variants."
+        )
+    return found
+
+
+def make_jobs(config: StudyConfig) -> list[Job]:
+    """The runs of a resolved config. A corpus finishes before the next starts, and a seed likewise."""
+    assert config.data and config.seeds
+    flags = {name: getattr(config, name) for name in TRAINING_FLAGS if getattr(config, name) is not None}
+    jobs: list[Job] = []
+    for corpus, source in config.data.items():
+        fields = {**flags, **config.training, **config.per_corpus.get(corpus, {})}
+        if "from_checkpoint" not in fields:
+            fields["preset"] = config.preset
+        for seed in config.seeds:
+            for model, (variant, top) in arms(config).items():
+                out = Path(config.out, corpus, model, f"seed-{seed}")
+                own = {**fields, "paragraph_top_frequency": top} if top else fields
+                training = TrainConfig(
+                    **own, data=source, out=out, variant=variant, seed=seed, resume=True
+                ).resolved()
+                analysis = {
+                    **config.analysis_keywords(),
+                    "context": training.context,
+                    "seed": config.analysis_seed,
+                }
+                if jobs and jobs[-1].corpus == corpus:
+                    analysis = without_corpus_analyses(analysis)
+                jobs.append(Job(corpus=corpus, model=model, training=training, analysis=analysis))
+    return jobs
+
+
+def check_corpus(jobs: Sequence[Job]) -> tuple[Any, dict[str, str]]:
+    """Raise now whatever would stop one corpus's runs later. Gives its held-out text, and inputs' hashes."""
+    training, analysis, corpus = jobs[0].training, jobs[0].analysis, jobs[0].corpus
+    assert training.context is not None
+    held_out = training.read_held_out()
+    digest = data_hash(corpus_hash(training.read_training()), corpus_hash(held_out))
+
+    sample, _ = select_documents(
+        held_out, Settings(max_documents=analysis["max_documents"], seed=analysis["seed"])
+    )
+    # A BPE of the sample is quick to train, and finds the paragraphs that the real one will.
+    tokenizer = make_tokenizer(training, sample)
+    windows = make_windows(sample, tokenizer, training.context)
+    measurable = {window["document_id"] for window in windows if window["paragraph_ids"][-1] > 0}
+    if len(sample) < MIN_DOCUMENTS:
+        raise ValueError(
+            f"The corpus {corpus!r} has too few paragraphs to measure: {len(sample)} held-out documents "
+            f"would be measured, and {MIN_DOCUMENTS} are needed. Give it a validation split of that many, "
+            f"or at least {10 * MIN_DOCUMENTS} documents in all (FILE.txt:chunks cuts a long file up), and "
+            f"keep --max-documents at {MIN_DOCUMENTS} or more."
+        )
+    if len(measurable) < MIN_DOCUMENTS:
+        raise ValueError(
+            f"The corpus {corpus!r} has too few paragraphs to measure: {len(measurable)} of {len(sample)} "
+            f"held-out documents have two within {training.context} tokens under the {tokenizer.rules!r} "
+            f"rules, and {MIN_DOCUMENTS} are needed. Put a blank line between paragraphs, pass --rules "
+            "lines if each line is one, or raise --context."
+        )
+    training_arguments(training)
+    hashes = {f"the corpus {corpus!r}": digest}
+    if training.tokenizer is not None:
+        vocabulary = repr(sorted(tokenizer.get_vocab().items()))
+        hashes[f"the tokenizer for {corpus!r}"] = hashlib.sha256(vocabulary.encode()).hexdigest()
+    paragraph_tokens = measure_density(windows).mean_paragraph_tokens
+    for job in {job.model: job for job in jobs}.values():
+        with torch.device("meta") if training.from_checkpoint is None else nullcontext():
+            model = make_model(job.training, tokenizer, paragraph_tokens)
+        if training.from_checkpoint is not None:
+            hashes[f"the checkpoint for {corpus!r}"] = model_hash(model)
+    return held_out, hashes
+
+
+def describe_plan(config: StudyConfig, jobs: Sequence[Job]) -> str:
+    assert config.data and config.seeds and config.analyses
+    lines = [f"{len(jobs)} runs in {Path(config.out, '<corpus>', '<variant>', 'seed-<n>')}"]
+    for corpus, training in {job.corpus: job.training for job in jobs}.items():
+        shape = f"{training.num_hidden_layers} layers of width {training.hidden_size}"
+        if training.from_checkpoint is not None:
+            shape = f"from {public_name(training.from_checkpoint)}"
+        lines.append(
+            f"  corpus    {corpus} = {public_name(training.data)}: {shape}, {training.max_steps:,} steps of "
+            f"{training.batch_size} × {training.context:,} tokens"
+        )
+    own_limits = [f"{limit} for {name}" for name, limit in config.window_limits.items()]
+    limits = ", or ".join([str(config.max_windows_per_document), *own_limits])
+    lines += [
+        f"  variants  {', '.join(arms(config))}",
+        f"  seeds     {', '.join(map(str, config.seeds))}",
+        f"  analyses  {', '.join(config.analyses)}",
+        f"  measured  on at most {config.max_documents:,} held-out documents; windows of each: {limits}",
+    ]
+    return "\n".join(lines)
+
+
+def describe_cost(jobs: Sequence[Job]) -> str:
+    """Training's arithmetic, from the models' shapes alone, so that nothing has to be downloaded."""
+    counts = [_count(job.training) for job in jobs]
+    text = f"Training takes up to {sum(tokens for tokens, _, _ in counts):,} tokens in all"
+    if not all(weights for _, weights, _ in counts):
+        return f"{text}."
+    operations = sum(operations for _, _, operations in counts)
+    times = ", or ".join(f"{_duration(operations / rate)} on {machine}" for machine, rate in _RATES.items())
+    weights = [weights for _, weights, _ in counts]
+    return (
+        f"{text}, or about {operations:.1e} floating-point operations, for models of about "
+        f"{max(weights) / 1e6:.1f} million weights.\nEstimate: {times}. Both rates are assumed, and the "
+        f"analyses come on top.\nThe final weights take about {4 * sum(weights) / 1e6:,.0f} MB."
+    )
+
+
+def _count(training: Any) -> tuple[int, int, int]:
+    """Tokens, weights and operations. The last two are 0 for a checkpoint, whose shape is not known here."""
+    tokens = training.max_steps * training.batch_size * training.context
+    if training.from_checkpoint is not None:
+        return tokens, 0, 0
+    layers, width = training.num_hidden_layers, training.hidden_size
+    weights = 12 * layers * width**2 + (training.vocab_size or _ASSUMED_VOCABULARY) * width
+    # Six operations for each weight, and causal attention over half of the context on average.
+    return tokens, weights, tokens * 6 * (weights + layers * width * training.context)
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.2g} seconds" if seconds < 10 else f"{seconds:.0f} seconds"

@@ -1,0 +1,86 @@
+"""The command's front door, its flags and its config files."""
+
+import sys
+from dataclasses import dataclass, field
+
+import pytest
+from support import run_python
+
+import _hrope_launcher
+import hrope_hf
+from hrope_hf import cli
+from hrope_hf.cli.flags import build_parser, make_config
+
+
+@dataclass(kw_only=True)
+class Settings:
+    """A command."""
+
+    out: str
+    rate: float | None = None
+    seeds: list[int] | None = None
+    data: dict[str, str] | None = None
+    extra_fields: dict[str, object] = field(default_factory=dict)
+
+
+def parse(*arguments):
+    return make_config(Settings, vars(build_parser(Settings, "test").parse_args(arguments)))
+
+
+def test_the_top_level_help_imports_no_library():
+    code = "import sys, _hrope_launcher as door; door.main([]); print('torch' in sys.modules)"
+    assert run_python("-c", code).strip() == "False"
+
+
+@pytest.mark.parametrize("command", _hrope_launcher.COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        _hrope_launcher.main([command, "--help"])
+    assert stop.value.code == 0
+    assert f"usage: hrope {command}" in capsys.readouterr().out
+    assert cli.COMMANDS.keys() == _hrope_launcher.COMMANDS.keys()
+
+
+def test_every_exported_name_exists():
+    assert callable(hrope_hf.convert)
+    assert all(hasattr(sys.modules["hrope_hf"], name) for name in hrope_hf.__all__)
+
+
+def test_flags_win_over_the_config_file(tmp_path):
+    path = tmp_path / "settings.yaml"
+    path.write_text("out: a\nrate: 3e-4\nseeds: [9]\nextra_fields: {x: 1, y: 2}\n")
+    flags = [
+        "--seeds",
+        "0,1",
+        "2",
+        "--extra_fields",
+        "y=5e-1",
+        "--data",
+        "n=007",
+        "--data",
+        "texts/my notes.txt",
+    ]
+    assert parse("--config", str(path), *flags) == Settings(
+        out="a",
+        rate=3e-4,
+        seeds=[0, 1, 2],
+        data={"n": "007", "my-notes": "texts/my notes.txt"},
+        extra_fields={"x": 1, "y": 0.5},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rate: 1", "--out is required"),
+        ("out: a\nrte: 1", "unknown setting 'rte'"),
+        ("out: a\nrate: fast", "rate must be of type float"),
+        ("out: a\nseeds: 3", "seeds must be of type list of int"),
+        ("out: [", "isn't valid YAML"),
+        ("- a", "must map"),
+    ],
+)
+def test_bad_config_files(tmp_path, text, message):
+    (tmp_path / "settings.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        parse("--config", str(tmp_path / "settings.yaml"))
