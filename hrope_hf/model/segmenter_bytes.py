@@ -9,7 +9,7 @@ import numpy as np
 
 from .segmenter import NONE, PARAGRAPH
 from .segmenter_alphabet import ALPHABET, CLOSE_QUOTE, EMOJI, IDEOGRAPH, QUOTE, SYMBOL, stand_in
-from .segmenter_rules import CLOSED, MID_WORD, OPENED, RULES, START, UNSEEN, advance, coarsen
+from .segmenter_rules import CLOSED, MID_WORD, OPENED, RULES, START, UNSEEN, Rules, advance, coarsen
 
 # Symbols beyond the 256 bytes: the end of each token, and the special tokens that begin and close a text.
 TOKEN_END, BEGIN, CLOSE = 256, 257, 258
@@ -97,7 +97,7 @@ def number_rows(rows: Iterable[np.ndarray]) -> np.ndarray:
 class _Builder:
     """Lists the contexts that the rules can reach, then adds the states inside a character."""
 
-    def __init__(self, rules: str) -> None:
+    def __init__(self, rules: Rules) -> None:
         contexts = list(_LANDMARKS)
         numbers = {context: number for number, context in enumerate(contexts)}
         self.moves: list[dict[str, Move]] = []
@@ -152,7 +152,7 @@ class _Builder:
 
 
 @cache
-def build_machine(rules: str) -> ByteMachine:
+def build_machine(rules: Rules) -> ByteMachine:
     """Return the smallest byte machine that follows a rule set."""
     if rules not in RULES:
         raise ValueError(f"There are no rules called {rules!r}. Choose one of: {', '.join(RULES)}.")

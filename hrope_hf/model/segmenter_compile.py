@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from transformers import TokenizersBackend
 
 from .segmenter import NONE, Segmenter
 from .segmenter_bytes import BEGIN, CLOSE, TOKEN_END, ByteMachine, minimise, number_rows
@@ -28,7 +29,7 @@ _UNPRINTABLE = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0
 _TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
-def spell_control_tokens(tokenizer: Any) -> dict[int, Spelling]:
+def spell_control_tokens(tokenizer: TokenizersBackend) -> dict[int, Spelling]:
     """Return the spellings of the tokens that begin or close a text, by id."""
     named = tokenizer.special_tokens_map
     spellings: dict[int, Spelling] = {}
@@ -42,7 +43,7 @@ def spell_control_tokens(tokenizer: Any) -> dict[int, Spelling]:
     return spellings
 
 
-def spell_vocabulary(tokenizer: Any) -> list[Spelling]:
+def spell_vocabulary(tokenizer: TokenizersBackend) -> list[Spelling]:
     """Return what each id of a fast tokenizer reads as."""
     backend = tokenizer.backend_tokenizer
     byte_level = any("ByteLevel" in repr(part) for part in (backend.pre_tokenizer, backend.decoder))
@@ -65,7 +66,7 @@ def spell_vocabulary(tokenizer: Any) -> list[Spelling]:
     return spellings
 
 
-def keeps_whitespace(tokenizer: Any, spellings: Sequence[Spelling]) -> bool:
+def keeps_whitespace(tokenizer: TokenizersBackend, spellings: Sequence[Spelling]) -> bool:
     """Tell whether spaces and line ends can be read back from the ids alone."""
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()

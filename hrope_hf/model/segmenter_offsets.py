@@ -2,21 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, compress
-from typing import Any
+from typing import Self, TypeAlias, cast
 
 import numpy as np
+from tokenizers import Encoding
+from transformers import BatchEncoding
 
 from .segmenter import NONE, PARAGRAPH
 from .segmenter_bytes import TOKEN_END, ByteMachine
 from .segmenter_compile import FALLBACK_BYTE, ORDINARY, Spelling
-from .segmenter_rows import ID_NAMES, as_rows, samples_by_row
+from .segmenter_rows import ID_NAMES, Sample, as_rows, samples_by_row
 from .segmenter_rules import UNSEEN
+
+Starts: TypeAlias = Sequence[int] | Sequence[Sequence[int] | None] | None  # for one text, or for each
 
 _MOST_REMEMBERED = 50_000  # pieces of text, in each state
 _WHITESPACE = np.array([chr(point).isspace() for point in range(0x3002)])
 
 
-def check_starts(name: str, starts: Any, text: str | Sequence[str]) -> list[np.ndarray | None]:
+def check_starts(name: str, starts: Starts, text: str | Sequence[str]) -> list[np.ndarray | None]:
     """Return the caller's boundaries as one array for each text, or say what is wrong with them."""
     texts, lists = ([text], [starts]) if isinstance(text, str) else (text, starts)
     if lists is None:
@@ -28,7 +32,7 @@ def check_starts(name: str, starts: Any, text: str | Sequence[str]) -> list[np.n
     return [None if one is None else _check_offsets(name, one, texts[at]) for at, one in enumerate(lists)]
 
 
-def _check_offsets(name: str, starts: Any, text: str) -> np.ndarray:
+def _check_offsets(name: str, starts: object, text: str) -> np.ndarray:
     offsets = np.asarray(starts)
     if offsets.ndim != 1 or (offsets.size and offsets.dtype.kind not in "iu"):
         raise ValueError(f"{name} must be a list of whole numbers: character offsets into the text.")
@@ -45,7 +49,7 @@ def _check_offsets(name: str, starts: Any, text: str) -> np.ndarray:
 
 
 def structured_steps(
-    encoded: Any,
+    encoded: BatchEncoding,
     texts: Sequence[str],
     paragraph_starts: Sequence[np.ndarray | None],
     sentence_starts: Sequence[np.ndarray | None],
@@ -55,7 +59,7 @@ def structured_steps(
     for encoding, sample, *ruled in zip(
         encoded.encodings,
         samples_by_row(encoded),
-        *(as_rows(encoded[name]) for name in ID_NAMES),
+        *(as_rows(encoded, name) for name in ID_NAMES),
         strict=True,
     ):
         places = first_visible(texts[sample], token_spans(texts[sample], encoding))
@@ -67,7 +71,7 @@ def structured_steps(
     return rows
 
 
-def token_spans(text: str, encoding: Any) -> np.ndarray:
+def token_spans(text: str, encoding: Encoding) -> np.ndarray:
     """Return the characters that each token covers, as offsets [T, 2]."""
     spans = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
     # Unigram gives every fallback byte of a run of unknown characters the span of the whole run.
@@ -116,7 +120,7 @@ class TextReader:
         self._machine, self._controls = machine, controls
         self._known: list[dict[str, int]] = [{} for _ in range(3 * len(self._steps))]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Self], tuple[ByteMachine, Mapping[int, Spelling]]]:
         # Without what it has remembered, so that use doesn't change the fingerprint that datasets takes.
         return type(self), (self._machine, self._controls)
 
@@ -132,7 +136,7 @@ class TextReader:
                 later = step
         return 9 * state + (3 * owed if first == UNSEEN else 3 * later + max(first, owed))
 
-    def steps(self, encoding: Any, texts: Sequence[Any]) -> list[int]:
+    def steps(self, encoding: Encoding, texts: Sample) -> list[int]:
         """Return the steps of one row. `texts` is the text and its pair, each a string or a list of words."""
         read, known, controls, sources = self._read, self._known, self._controls, encoding.sequence_ids
         if not isinstance(texts[0], str):  # offsets count from the start of each word
@@ -153,7 +157,8 @@ class TextReader:
                     moves[piece] = read(move, piece)
                 move = moves[piece]
             else:
-                text = texts[source] if isinstance(source, int) else texts[source[0]][source[1]]
+                sequence = cast(str, texts[source if isinstance(source, int) else source[0]])
+                text = sequence if isinstance(source, int) else sequence[source[1]]
                 move, current = read(move, " " + text[start:end]), source
             steps[index], done = move % 3, end
         return steps

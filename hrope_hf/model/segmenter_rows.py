@@ -3,36 +3,47 @@
 That form is one list, a list of lists, a tensor [batch, T], or NumPy's array of rows of unequal length.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
+from transformers import BatchEncoding
 
 from .segmenter import PARAGRAPH, SENTENCE, Segmenter, count_steps
 
 ID_NAMES = ("paragraph_ids", "sentence_ids")
 
+Text: TypeAlias = str | Sequence[str]  # a string, or its words
+Texts: TypeAlias = Text | Sequence[Text] | Sequence[tuple[Text, Text]]  # one, a batch, or a batch of pairs
+Sample: TypeAlias = Sequence[Text | None]  # a text and its pair
+Tensor = TypeVar("Tensor")
 
-def _is_one_row(values: Any) -> bool:
+
+def _is_one_row(values: ArrayLike) -> bool:
     return isinstance(values, list) and not (values and isinstance(values[0], list))
 
 
-def as_rows(values: Any) -> Any:
+def as_rows(encoded: BatchEncoding, name: str) -> list[list[int]] | np.ndarray:
     """Return an encoding's entry as a sequence of rows."""
+    values = encoded[name]
     if isinstance(values, list):
         return [values] if _is_one_row(values) else values
     return np.asarray(values)
 
 
-def samples_by_row(encoded: Any) -> list[int]:
+def samples_by_row(encoded: BatchEncoding) -> list[int]:
     """Return the index of the text that each row comes from. A text that overflows has several rows."""
     if "overflow_to_sample_mapping" in encoded:
         return [int(sample) for sample in encoded["overflow_to_sample_mapping"]]
     return list(range(len(encoded.encodings)))
 
 
-def texts_by_row(encoded: Any, text: Any, text_pair: Any, split_into_words: bool) -> list[Sequence[Any]]:
+def texts_by_row(
+    encoded: BatchEncoding, text: Texts, text_pair: Texts | None, split_into_words: bool
+) -> list[Sample]:
     """Return the text and its pair for each row, from the arguments that were encoded."""
+    samples: Sequence[object]
     if isinstance(text, str) or (split_into_words and (not text or isinstance(text[0], str))):
         samples = [(text, text_pair)]
     elif text_pair is not None:
@@ -44,7 +55,7 @@ def texts_by_row(encoded: Any, text: Any, text_pair: Any, split_into_words: bool
             else one
             for one in text
         ]
-    return [samples[sample] for sample in samples_by_row(encoded)]
+    return [cast(Sample, samples[sample]) for sample in samples_by_row(encoded)]
 
 
 def pad_ids(ids: Sequence[int], length: int, side: str) -> list[int]:
@@ -63,7 +74,7 @@ def _ids_of_row(segmenter: Segmenter, input_ids: list[int], mask: list[int]) -> 
     return [pad_ids(ids, length, side) for ids in segmenter.ids(tokens)]
 
 
-def derive_ids(encoded: Any, segmenter: Segmenter) -> None:
+def derive_ids(encoded: BatchEncoding, segmenter: Segmenter) -> None:
     """Set the ids that the segmenter finds in an encoding's input_ids and attention_mask."""
     input_ids, mask = encoded["input_ids"], encoded["attention_mask"]
     if _is_one_row(input_ids):
@@ -77,7 +88,7 @@ def derive_ids(encoded: Any, segmenter: Segmenter) -> None:
         set_ids(encoded, segmenter.scan(np.asarray(input_ids), np.asarray(mask))[0])
 
 
-def set_ids(encoded: Any, steps: Sequence[Any] | np.ndarray) -> None:
+def set_ids(encoded: BatchEncoding, steps: Sequence[list[int] | np.ndarray] | np.ndarray) -> None:
     """Set the ids that follow from each row's steps."""
     like = encoded["input_ids"]
     if not isinstance(like, list) and like.ndim == 2:
@@ -93,8 +104,7 @@ def set_ids(encoded: Any, steps: Sequence[Any] | np.ndarray) -> None:
             encoded[name] = np.array([np.array(row, dtype=np.int64) for row in rows], dtype=object)
 
 
-def _like(tensor: Any, ids: np.ndarray) -> Any:
+def _like(tensor: Tensor, ids: np.ndarray) -> Tensor:
     """Convert to the tensor's library, NumPy, PyTorch or MLX, without importing it."""
-    if isinstance(tensor, np.ndarray):
-        return ids
-    return tensor.new_tensor(ids) if hasattr(tensor, "new_tensor") else type(tensor)(ids)
+    convert = np.asarray if isinstance(tensor, np.ndarray) else getattr(tensor, "new_tensor", type(tensor))
+    return cast(Callable[[np.ndarray], Tensor], convert)(ids)

@@ -5,7 +5,7 @@ character of what follows. So no decision needs a later character.
 """
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from .segmenter import NONE, PARAGRAPH, SENTENCE
 from .segmenter_alphabet import (
@@ -35,7 +35,8 @@ from .segmenter_alphabet import (
     WIDE_STOP,
 )
 
-RULES = ("prose", "lines", "code")
+Rules: TypeAlias = Literal["prose", "lines", "code"]
+RULES: tuple[Rules, ...] = get_args(Rules)
 
 # In place of a step: the character can't be seen, so it doesn't decide its token's ids.
 UNSEEN = -1
@@ -91,7 +92,7 @@ OPENED = Context()  # just after a sentence's step
 MID_WORD = Context(PLAIN)
 
 
-def advance(rules: str, context: Context, character: str) -> tuple[Context, int]:
+def advance(rules: Rules, context: Context, character: str) -> tuple[Context, int]:
     """Read one member of ALPHABET. Return the new context, and the character's step or UNSEEN."""
     if character == SILENT:
         return context, UNSEEN
@@ -120,7 +121,7 @@ def coarsen(context: Context) -> Context:
     return Context(word, stop, gap, in_list)
 
 
-def _read_whitespace(rules: str, context: Context, character: str) -> Context:
+def _read_whitespace(rules: Rules, context: Context, character: str) -> Context:
     if context.gap >= Gap.PARAGRAPH:
         return context
     word, stop, gap, in_list, after_cr = context

@@ -6,16 +6,28 @@ import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from .segmenter import PARAGRAPH, TABLES, Segmenter
 from .segmenter_bytes import CLOSE, ByteMachine
-from .segmenter_rules import UNSEEN
+from .segmenter_rules import UNSEEN, Rules
 
 FILE_NAME = "segmenter.json"
 FORMAT_VERSION = 1
+
+
+class _Packed(TypedDict):
+    shape: list[int]
+    int32_zlib_base64: str
+
+
+class _Content(TypedDict):
+    format_version: int
+    rules: Rules
+    machine: dict[str, _Packed]
+    segmenter: dict[str, _Packed] | None
 
 
 @dataclass(frozen=True)
@@ -29,7 +41,7 @@ class CompiledRules:
         segmenter: the rules over token ids, or None for a tokenizer that discards whitespace.
     """
 
-    rules: str
+    rules: Rules
     machine: ByteMachine
     segmenter: Segmenter | None
 
@@ -54,12 +66,12 @@ class CompiledRules:
         except (ValueError, KeyError, TypeError, zlib.error) as error:
             raise ValueError(f"{path} is damaged ({error!r}). Copy or download it again.") from error
         raise ValueError(
-            f"{path} has format version {content['format_version']}, and this code reads up to "
-            f"{FORMAT_VERSION}. Upgrade hrope-hf."
+            f"{path} has format version {content['format_version']}, "
+            f"and this code reads up to {FORMAT_VERSION}. Upgrade hrope-hf."
         )
 
     @classmethod
-    def _from_content(cls, content: dict[str, Any]) -> "CompiledRules":
+    def _from_content(cls, content: _Content) -> "CompiledRules":
         transitions, steps = _unpack_machine(content["machine"], lowest_step=UNSEEN)
         if transitions.shape[1] != CLOSE + 1:
             raise ValueError("the byte machine has the wrong width")
@@ -71,12 +83,12 @@ class CompiledRules:
         return cls(content["rules"], machine, segmenter)
 
 
-def _pack(table: np.ndarray) -> dict[str, Any]:
+def _pack(table: np.ndarray) -> _Packed:
     data = zlib.compress(table.astype("<i4").tobytes())
     return {"shape": list(table.shape), "int32_zlib_base64": base64.b64encode(data).decode()}
 
 
-def _unpack(packed: dict[str, Any], lowest: int, highest: int) -> np.ndarray:
+def _unpack(packed: _Packed, lowest: int, highest: int) -> np.ndarray:
     data = zlib.decompress(base64.b64decode(packed["int32_zlib_base64"]))
     table = np.frombuffer(data, dtype="<i4").astype(np.int32).reshape(packed["shape"])
     if table.min() < lowest or table.max() > highest:
@@ -84,7 +96,7 @@ def _unpack(packed: dict[str, Any], lowest: int, highest: int) -> np.ndarray:
     return table
 
 
-def _unpack_machine(tables: dict[str, Any], lowest_step: int) -> tuple[np.ndarray, np.ndarray]:
+def _unpack_machine(tables: dict[str, _Packed], lowest_step: int) -> tuple[np.ndarray, np.ndarray]:
     steps = _unpack(tables["steps"], lowest_step, PARAGRAPH)
     transitions = _unpack(tables["transitions"], 0, len(steps) - 1)
     if steps.ndim != 2 or steps.shape != transitions.shape:

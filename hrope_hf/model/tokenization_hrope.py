@@ -5,15 +5,17 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
+from tokenizers import AddedToken
 from transformers import AutoTokenizer, BatchEncoding, TokenizersBackend
 
 from .segmenter import Segmenter
 from .segmenter_bytes import build_machine
 from .segmenter_compile import compile_segmenter, keeps_whitespace, spell_control_tokens, spell_vocabulary
-from .segmenter_offsets import TextReader, check_starts, structured_steps
-from .segmenter_rows import ID_NAMES, derive_ids, pad_ids, set_ids, texts_by_row
+from .segmenter_offsets import Starts, TextReader, check_starts, structured_steps
+from .segmenter_rows import ID_NAMES, Texts, derive_ids, pad_ids, set_ids, texts_by_row
+from .segmenter_rules import Rules
 from .segmenter_store import FILE_NAME, CompiledRules
 
 # What a wrapper takes over from its source, besides the backend and the special tokens.
@@ -31,13 +33,13 @@ _SETTINGS = (
     "truncation_side",
 )
 _NO_WHITESPACE = (
-    "This tokenizer discards line ends or spaces, so a model can't find paragraphs from its input_ids and "
-    "can't be bound to it. Its paragraph_ids and sentence_ids come from the text: always pass them to the "
-    "model, or use a byte-level tokenizer."
+    "This tokenizer discards line ends or spaces, so a model can't find paragraphs from its input_ids "
+    "and can't be bound to it. Its paragraph_ids and sentence_ids come from the text: "
+    "always pass them to the model, or use a byte-level tokenizer."
 )
 _BIND_AGAIN = (
-    "The added tokens changed this tokenizer's segmenter. If a model is already bound to it, call "
-    "model.bind_tokenizer(tokenizer) again after resizing the embeddings, or their ids may differ."
+    "The added tokens changed this tokenizer's segmenter. If a model is already bound to it, "
+    "call model.bind_tokenizer(tokenizer) again after resizing the embeddings, or their ids may differ."
 )
 
 
@@ -51,9 +53,13 @@ class HRopeTokenizer(TokenizersBackend):
     vocab_files_names: ClassVar = {"tokenizer_file": "tokenizer.json", "segmenter_file": FILE_NAME}
     _auto_class = "AutoTokenizer"
 
-    def __init__(self, *args: Any, rules: str | None = None, _source: Any = None, **kwargs: Any) -> None:
-        compiled = self._load_rules(kwargs, rules)
-        if hasattr(_source, "get_segmenter") and _source.rules == rules:
+    def __init__(
+        self, *args: Any, rules: Rules | None = None, _source: TokenizersBackend | None = None, **kwargs: Any
+    ) -> None:
+        compiled = None
+        if "segmenter_file" in kwargs:  # only from_pretrained passes it
+            compiled = self._load_rules(kwargs.pop("segmenter_file"), kwargs.get("name_or_path"), rules)
+        if _source is not None and hasattr(_source, "get_segmenter") and _source.rules == rules:
             compiled = _source._compiled
         rules = "prose" if rules is None else rules
         compiled = compiled or CompiledRules(rules, build_machine(rules), None)
@@ -64,7 +70,7 @@ class HRopeTokenizer(TokenizersBackend):
         self._compiled = compiled
         self._cover_vocabulary()
 
-    def _take_special_tokens(self, source: Any) -> None:
+    def _take_special_tokens(self, source: TokenizersBackend) -> None:
         # As keywords they would be registered as added tokens, which can change how words are split.
         named = source.special_tokens_map
         unusual = {name: named[name] for name in named if name not in self.SPECIAL_TOKENS_ATTRIBUTES}
@@ -74,10 +80,7 @@ class HRopeTokenizer(TokenizersBackend):
         self.extra_special_tokens = source.extra_special_tokens
 
     @staticmethod
-    def _load_rules(kwargs: dict[str, Any], rules: str | None) -> CompiledRules | None:
-        if "segmenter_file" not in kwargs:  # only from_pretrained passes it
-            return None
-        path, source = kwargs.pop("segmenter_file"), kwargs.get("name_or_path")
+    def _load_rules(path: str | None, source: str | None, rules: Rules | None) -> CompiledRules:
         if path is None:
             raise ValueError(
                 f"{source} has no {FILE_NAME}. Restore the file if this is an hRoPE checkpoint. "
@@ -86,25 +89,25 @@ class HRopeTokenizer(TokenizersBackend):
         saved = CompiledRules.load(path)
         if rules not in (None, saved.rules):
             raise ValueError(
-                f"{source} was saved with the {saved.rules!r} rules, not {rules!r}. To change them, call "
-                f"HRopeTokenizer.wrap(source, rules={rules!r}) and bind the model to the result."
+                f"{source} was saved with the {saved.rules!r} rules, not {rules!r}. To change them, "
+                f"call HRopeTokenizer.wrap(source, rules={rules!r}) and bind the model to the result."
             )
         return saved
 
     @classmethod
-    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, Any]:
+    def convert_to_native_format(cls, trust_remote_code: bool = False, **kwargs: Any) -> dict[str, object]:
         # The flag runs no code. Without it, a class with its own __init__ is rebuilt without its merges.
         return super().convert_to_native_format(trust_remote_code=True, **kwargs)
 
     @classmethod
     def wrap(
         cls,
-        source: Any,
-        rules: str = "prose",
+        source: str | os.PathLike[str] | TokenizersBackend,
+        rules: Rules = "prose",
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
-    ) -> "HRopeTokenizer":
+    ) -> Self:
         """Return a copy of a tokenizer that gives the same `input_ids`, and the text's structure too.
 
         Args:
@@ -120,8 +123,8 @@ class HRopeTokenizer(TokenizersBackend):
             )
         if not hasattr(source, "backend_tokenizer"):
             raise ValueError(
-                f"Can't wrap a {type(source).__name__}. Pass a Hub name, a folder, or a fast tokenizer such "
-                "as AutoTokenizer.from_pretrained(name) or TokenizersBackend(tokenizer_object=...)."
+                f"Can't wrap a {type(source).__name__}. Pass a Hub name, a folder, or a fast tokenizer "
+                "such as AutoTokenizer.from_pretrained(name) or TokenizersBackend(tokenizer_object=...)."
             )
         settings = {
             name: getattr(source, name) for name in _SETTINGS if getattr(source, name, None) is not None
@@ -134,7 +137,7 @@ class HRopeTokenizer(TokenizersBackend):
         return tokenizer
 
     @property
-    def rules(self) -> str:
+    def rules(self) -> Rules:
         """The name of the rule set. To change it, wrap this tokenizer again."""
         return self._compiled.rules
 
@@ -162,7 +165,7 @@ class HRopeTokenizer(TokenizersBackend):
         elif old is not None and new.token_classes[len(old.token_classes) :].any():
             warnings.warn(_BIND_AGAIN, stacklevel=4)
 
-    def _add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
+    def _add_tokens(self, new_tokens: list[str | AddedToken], special_tokens: bool = False) -> int:
         count = super()._add_tokens(new_tokens, special_tokens=special_tokens)
         if "_compiled" in vars(self):  # the base class adds tokens while it is being built
             self._cover_vocabulary()
@@ -181,7 +184,7 @@ class HRopeTokenizer(TokenizersBackend):
             save_directory, (*file_names, str(path)), legacy_format, filename_prefix
         )
 
-    def _encode_plus(self, text: Any, text_pair: Any = None, **kwargs: Any) -> BatchEncoding:
+    def _encode_plus(self, text: Texts, text_pair: Texts | None = None, **kwargs: Any) -> BatchEncoding:
         segmenter = self._compiled.segmenter
         wants_mask = kwargs.pop("return_attention_mask", None)
         encoded = super()._encode_plus(text, text_pair, return_attention_mask=True, **kwargs)
@@ -194,7 +197,13 @@ class HRopeTokenizer(TokenizersBackend):
             del encoded["attention_mask"]
         return encoded
 
-    def _pad(self, encoded_inputs: Any, *args: Any, padding_side: str | None = None, **kwargs: Any) -> Any:
+    def _pad(
+        self,
+        encoded_inputs: dict[str, list[int]],
+        *args: Any,
+        padding_side: Literal["left", "right"] | None = None,
+        **kwargs: Any,
+    ) -> dict[str, list[int]]:
         padded = super()._pad(encoded_inputs, *args, padding_side=padding_side, **kwargs)
         for name in ID_NAMES:
             if name in padded:
@@ -206,8 +215,8 @@ class HRopeTokenizer(TokenizersBackend):
     def encode_structured(
         self,
         text: str | Sequence[str],
-        paragraph_starts: Sequence[int] | Sequence[Sequence[int] | None] | None = None,
-        sentence_starts: Sequence[int] | Sequence[Sequence[int] | None] | None = None,
+        paragraph_starts: Starts = None,
+        sentence_starts: Starts = None,
         **kwargs: Any,
     ) -> BatchEncoding:
         """Encode text with the caller's own boundaries. A model can't derive these ids, so pass them to it.
