@@ -3,20 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-)
-
 from .convert import convert
 from .model.configuration_hrope import HRopeConfig
-from .model.modeling_hrope import CLASSIFIERS as _CLASSIFIERS
-from .model.modeling_hrope import FAMILIES as _FAMILIES
 from .model.modeling_hrope import HRopeForCausalLM, HRopeModel
 from .model.tokenization_hrope import HRopeTokenizer
+from .registration import register as _register
 
 if TYPE_CHECKING:
     from . import analysis
@@ -59,17 +50,6 @@ def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(import_module(_LAZY[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def _register() -> None:
-    for model_class in _FAMILIES.values():
-        config_class = model_class.config_class
-        AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
-        AutoModel.register(config_class, model_class.backbone_class, exist_ok=True)
-        AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)
-        AutoTokenizer.register(config_class, HRopeTokenizer, exist_ok=True)
-    for classifier in _CLASSIFIERS:
-        AutoModelForSequenceClassification.register(classifier.config_class, classifier, exist_ok=True)
 
 
 _register()

@@ -1,21 +1,25 @@
 """The change to a stock decoder: work out coordinates, and hand their rotation to every attention layer."""
 
-import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers.utils import logging
+from transformers import Cache
+from transformers.utils import ModelOutput, logging
 
 from .binding import SegmenterTables
-from .configuration_hrope import check_choice
-from .coordinates import Trace, compute_coordinates
+from .configuration_hrope import HRopeConfig, check_choice
+from .coordinates import Chunk, Trace, compute_coordinates
 from .inputs import check_coordinates, check_ids, is_padding_mask, make_chunk, token_tensor
+from .mixin_base import ModelBase
 from .rotary import HRopeRotary
 from .trace_cache import append_trace, cached_length, last_trace
 
 logger = logging.get_logger(f"transformers.{__name__}")
+
+Rotation = tuple[torch.Tensor, torch.Tensor]
 
 
 def _use_rotation(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
@@ -34,39 +38,29 @@ def _training_salt() -> int:
     return int(torch.randint(2**62, (), device="cpu")) + (torch.distributed.get_rank() if distributed else 0)
 
 
-def _offer_lora_defaults(model_type: str) -> None:
-    """Let `LoraConfig()` adapt the same modules as on a Llama. PEFT looks them up by model type."""
-    if "peft" in sys.modules:
-        table = getattr(
-            sys.modules.get("peft.utils"), "TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING", {}
-        )
-        table.setdefault(model_type, ["q_proj", "v_proj"])
-
-
-class HRopeBackboneMixin:
-    def __init__(self: Any, config: Any) -> None:
+class HRopeBackboneMixin(ModelBase):
+    def __init__(self, config: HRopeConfig) -> None:
         config.check()
-        super().__init__(config)  # type: ignore[call-arg]
+        super().__init__(config)
         self.rotary_emb = HRopeRotary(config)
         self.segmenter = SegmenterTables(config.segmenter_shape)
-        self._needs_structure = config.rotary_layout not in ("flat", "none")
+        self._needs_structure = config.uses_structure
         for layer in self.layers:
             layer.self_attn.register_forward_pre_hook(_use_rotation, with_kwargs=True)
-        _offer_lora_defaults(config.model_type)
 
     def forward(
-        self: Any,
+        self,
         input_ids: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
-        cache: Any = None,
+        cache: Cache | None = None,
         inputs_embeds: torch.Tensor | None = None,
         use_cache: bool | None = None,
         paragraph_ids: torch.Tensor | None = None,
         sentence_ids: torch.Tensor | None = None,
         coordinates: torch.Tensor | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> ModelOutput | tuple:
         """The stock decoder's forward pass, with three more arguments.
 
         Args:
@@ -95,7 +89,7 @@ class HRopeBackboneMixin:
         if position_ids is not None and cache is None and not use_cache:
             attention_mask, use_cache = _keep_documents_apart(position_ids, attention_mask, use_cache)
 
-        outputs = super().forward(  # type: ignore[misc]
+        outputs = super().forward(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
@@ -115,7 +109,10 @@ class HRopeBackboneMixin:
         )
 
     def _describe_call(
-        self: Any, attention_mask: Any, paragraph_ids: torch.Tensor | None, sentence_ids: torch.Tensor | None
+        self,
+        attention_mask: torch.Tensor | None,
+        paragraph_ids: torch.Tensor | None,
+        sentence_ids: torch.Tensor | None,
     ) -> dict[str, torch.Tensor | None]:
         """The padding and the ids of a direct call, in the form that `generate` supplies."""
         if attention_mask is not None and not is_padding_mask(attention_mask):
@@ -126,21 +123,19 @@ class HRopeBackboneMixin:
             )
             if self._needs_structure and not as_given:
                 raise ValueError(
-                    "A 4-D attention mask doesn't say which tokens are padding, which the "
-                    "coordinates depend on. "
-                    "Pass coordinates=model.get_coordinates(input_ids, attention_mask=<the 2-D "
-                    "mask>) with it."
+                    "A 4-D attention mask doesn't say which tokens are padding, which the coordinates depend "
+                    "on. Pass coordinates=model.get_coordinates(input_ids, <the 2-D mask>) with it."
                 )
             attention_mask = None
         return {"padding_mask": attention_mask, "paragraph_ids": paragraph_ids, "sentence_ids": sentence_ids}
 
     @torch.compiler.disable
     def _locate(
-        self: Any,
+        self,
         shape: tuple[int, ...],
         input_ids: torch.Tensor | None,
         position_ids: torch.Tensor | None,
-        cache: Any,
+        cache: Cache | None,
         step: dict[str, torch.Tensor | None],
         caching: bool,
     ) -> tuple[torch.Tensor, Trace | None]:
@@ -156,7 +151,11 @@ class HRopeBackboneMixin:
         return self._compute(chunk, None, before=before, keep_state=caching)
 
     def _compute(
-        self: Any, chunk: Any, paragraph_source: str | None, **options: Any
+        self,
+        chunk: Chunk,
+        paragraph_source: str | None,
+        before: Trace | None = None,
+        keep_state: bool = False,
     ) -> tuple[torch.Tensor, Trace]:
         if paragraph_source is None:
             paragraph_source = self.config.paragraph_source if self.config.has_paragraph_channel else "text"
@@ -167,11 +166,14 @@ class HRopeBackboneMixin:
             self.segmenter.get(),
             paragraph_source=paragraph_source,
             salt=_training_salt() if self.training and paragraph_source == "random" else None,
-            **options,
+            before=before,
+            keep_state=keep_state,
         )
         return torch.from_numpy(coordinates), trace
 
-    def _rotation(self: Any, coordinates: torch.Tensor, inputs_embeds: torch.Tensor | None) -> Any:
+    def _rotation(
+        self, coordinates: torch.Tensor, inputs_embeds: torch.Tensor | None
+    ) -> Rotation | Callable[[], Rotation]:
         """cos and sin for the attention hook, or a function that makes them."""
         dtype = self.embed_tokens.weight.dtype if inputs_embeds is None else inputs_embeds.dtype
         rotate = partial(self.rotary_emb, torch.empty(0, dtype=dtype), coordinates=coordinates)
@@ -188,8 +190,8 @@ class HRopeBackboneMixin:
 
 @torch.compiler.disable
 def _keep_documents_apart(
-    position_ids: torch.Tensor, attention_mask: Any, use_cache: bool | None
-) -> tuple[Any, bool | None]:
+    position_ids: torch.Tensor, attention_mask: torch.Tensor | None, use_cache: bool | None
+) -> tuple[torch.Tensor | None, bool | None]:
     """Drop a packed batch's mask of ones and default cache: either makes transformers ignore packing."""
     restarts = position_ids[:, 1:] == 0
     if not restarts.any():

@@ -2,28 +2,41 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
+import transformers
 from huggingface_hub.dataclasses import strict
-from transformers import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
+from transformers import LlamaConfig
+
+from .variants import LAYOUTS, PARAGRAPH_ROW, SENTENCE_ROW, SOURCES, VARIANTS, describe_variant, name_variant
+from .variants import ParagraphSource as ParagraphSource
+from .variants import RotaryLayout as RotaryLayout
+from .variants import Variant as Variant
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig as ConfigBase
+else:
+    ConfigBase = object
 
 FORMAT_VERSION = 1
 
-# name: (rotary_layout, paragraph_source)
-VARIANTS = {
-    "hrope_axial": ("axial", "text"),
-    "rand_axial": ("axial", "random"),
-    "period_axial": ("axial", "periodic"),
-    "sent_axial": ("sentence", "text"),
-    "flat": ("flat", "text"),
-    "hrope_mixed": ("mixed", "text"),
-    "nope": ("none", "text"),
+# The decoder families: the stock `model_type`, and the start of its classes' names in transformers.
+# "mistral" gives HRopeMistralConfig, of type "hrope_mistral", and HRopeMistralModel with each of its heads.
+STOCK_NAMES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+# The end of each model class's name, by the Auto class that loads it.
+HEADS = {
+    "AutoModel": "Model",
+    "AutoModelForCausalLM": "ForCausalLM",
+    "AutoModelForSequenceClassification": "ForSequenceClassification",
 }
-CHOICES = {
-    "rotary_layout": ("axial", "sentence", "flat", "mixed", "none"),
-    "paragraph_source": ("text", "random", "periodic"),
-    "indexing": ("running", "nested"),
-    "conversion": (None, "axial", "exact"),
+
+Indexing = Literal["running", "nested"]
+Conversion = Literal["axial", "exact"]
+CHOICES: dict[str, tuple[str | None, ...]] = {
+    "rotary_layout": tuple(LAYOUTS),
+    "paragraph_source": tuple(SOURCES),
+    "indexing": get_args(Indexing),
+    "conversion": (None, *get_args(Conversion)),
 }
 POSITIVE_FIELDS = (
     "paragraph_base",
@@ -48,12 +61,13 @@ def variant_fields(variant: str) -> dict[str, str]:
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class HRopeConfigMixin:
+class HRopeConfigMixin(ConfigBase):
     """The fields that every hRoPE family adds to its stock config. `HRopeConfig` describes them."""
 
-    rotary_layout: str = "axial"
-    paragraph_source: str = "text"
-    indexing: str = "running"
+    # The choices' types are quoted so that `strict` leaves them to `check`, whose errors are clearer.
+    rotary_layout: "RotaryLayout" = "axial"
+    paragraph_source: "ParagraphSource" = "text"
+    indexing: "Indexing" = "running"
     mean_paragraph_tokens: float | int | None = None
     control_seed: int = 0
     rotary_split: list[int] | tuple[int, ...] | None = None
@@ -63,7 +77,7 @@ class HRopeConfigMixin:
     sentence_top_frequency: float | int = 1.0
     token_top_frequency: float | int = 1.0
     learned_scales: list[float | int] | tuple[float | int, ...] = (1.0, 0.25, 0.01)
-    conversion: str | None = None
+    conversion: "Conversion | None" = None
     conversion_unit_tokens: list[float | int] | tuple[float | int, ...] | None = None
     source_metadata: dict | None = None
     rules: str | None = None
@@ -72,10 +86,10 @@ class HRopeConfigMixin:
 
     _auto_class: ClassVar[str] = "AutoConfig"
 
-    def __post_init__(self: Any, **kwargs: Any) -> None:
+    def __post_init__(self, **kwargs: Any) -> None:
         if "variant" in kwargs:
             raise ValueError("`variant` is not a config field. Use `HRopeConfig.from_variant(name, ...)`.")
-        super().__post_init__(**kwargs)  # type: ignore[misc]
+        super().__post_init__(**kwargs)
         pairs = self.rotary_pairs
         if self.rotary_split is None:
             each = pairs // 4
@@ -85,16 +99,12 @@ class HRopeConfigMixin:
         self.learned_scales = list(self.learned_scales)
         family = type(self).__name__.removesuffix("Config")
         if type(self).__module__ == __name__:
-            self.auto_map = {
-                "AutoConfig": f"configuration_hrope.{family}Config",
-                "AutoModel": f"modeling_hrope.{family}Model",
-                "AutoModelForCausalLM": f"modeling_hrope.{family}ForCausalLM",
-                "AutoModelForSequenceClassification": f"modeling_hrope.{family}ForSequenceClassification",
-            }
+            models = {auto_class: f"modeling_hrope.{family}{head}" for auto_class, head in HEADS.items()}
+            self.auto_map = {"AutoConfig": f"configuration_hrope.{family}Config", **models}
         self.check()
 
     @classmethod
-    def from_variant(cls, variant: str, **fields: Any) -> Self:
+    def from_variant(cls, variant: Variant, **fields: Any) -> Self:
         """The config of a named variant, such as `"rand_axial"`. Other keywords are config fields."""
         named = variant_fields(variant)
         for name, value in named.items():
@@ -103,29 +113,38 @@ class HRopeConfigMixin:
                     f"The variant {variant!r} means {name}={value!r}, but {fields[name]!r} was given. "
                     f"For another combination, call {cls.__name__}(...) with both fields."
                 )
-        return cls(**{**fields, **named})
+        fields.update(named)
+        return cls(**fields)
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+    def from_dict(
+        cls, config_dict: dict[str, object], **kwargs: Any
+    ) -> Self | tuple[Self, dict[str, object]]:
         # Before the fields are parsed: a newer format may have changed their types.
         _check_format(config_dict.get("format_version", FORMAT_VERSION))
-        return super().from_dict(config_dict, **kwargs)  # type: ignore[misc]
+        return super().from_dict(config_dict, **kwargs)
 
     @property
-    def rotary_pairs(self: Any) -> int:
+    def rotary_pairs(self) -> int:
         return (getattr(self, "head_dim", None) or self.hidden_size // self.num_attention_heads) // 2
 
     @property
     def has_paragraph_channel(self) -> bool:
-        return self.rotary_layout in ("axial", "mixed")
+        return PARAGRAPH_ROW in LAYOUTS[self.rotary_layout].rows
+
+    @property
+    def uses_structure(self) -> bool:
+        """Whether paragraphs or sentences turn any pair."""
+        return self.has_paragraph_channel or SENTENCE_ROW in LAYOUTS[self.rotary_layout].rows
 
     @property
     def variant_name(self) -> str:
         """The variant's name. Controls of a learned M are `rand_mixed` and `period_mixed`."""
-        if not self.has_paragraph_channel:
-            return {"sentence": "sent_axial", "flat": "flat", "none": "nope"}[self.rotary_layout]
-        prefix = {"text": "hrope", "random": "rand", "periodic": "period"}[self.paragraph_source]
-        return f"{prefix}_{self.rotary_layout}"
+        return name_variant(self.rotary_layout, self.paragraph_source)
+
+    @property
+    def variant_description(self) -> str:
+        return describe_variant(self.rotary_layout, self.paragraph_source)
 
     def check(self) -> None:
         """Raise `ValueError` if the fields contradict each other. Models call it again, after overrides."""
@@ -139,7 +158,8 @@ class HRopeConfigMixin:
             raise ValueError(f"mean_paragraph_tokens must be at least 1, not {self.mean_paragraph_tokens}.")
         if len(self.learned_scales) != 3:
             raise ValueError("learned_scales needs three numbers: paragraph, sentence and token.")
-        if self.indexing == "nested" and (self.rotary_layout in ("flat", "sentence") or self.conversion):
+        lacks_paragraphs = LAYOUTS[self.rotary_layout].rows and not self.has_paragraph_channel
+        if self.indexing == "nested" and (lacks_paragraphs or self.conversion):
             reason = "a converted model" if self.conversion else f"the {self.rotary_layout!r} layout"
             raise ValueError(
                 f"indexing='nested' can't be used with {reason}, which needs coordinates that run "
@@ -149,7 +169,7 @@ class HRopeConfigMixin:
             raise ValueError("conversion='axial' needs conversion_unit_tokens. Use hrope_hf.convert.")
         self._check_rotary()
 
-    def _check_rotary(self: Any) -> None:
+    def _check_rotary(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError(
                 f"num_attention_heads ({self.num_attention_heads}) must be a multiple of num_key_value_heads "
@@ -163,20 +183,19 @@ class HRopeConfigMixin:
             )
         if self.rope_parameters.get("partial_rotary_factor", 1.0) != 1.0:
             raise ValueError("hRoPE rotates the whole head. Remove partial_rotary_factor.")
-        if self.rotary_layout in ("flat", "none") or self.conversion == "exact":
+        if not self.uses_structure or self.conversion == "exact":
             return
         if rope_type != "default" and not self.conversion:
             raise ValueError(
                 f"rope_type {rope_type!r} scales a pretrained model's frequencies. Use the default type for "
                 "a new model, or hrope_hf.convert for a pretrained one."
             )
-        split, pairs = list(self.rotary_split), self.rotary_pairs
+        split, pairs = list(self.rotary_split or ()), self.rotary_pairs
         if len(split) != 3 or min(split) < 1 or sum(split) != pairs:
             raise ValueError(
                 f"A head of dimension {2 * pairs} has {pairs} rotary pairs, which can't be split as {split} "
-                "among paragraph, sentence and token. Give a rotary_split that has at least one pair for "
-                f"each and sums to {pairs}, or use a larger head (head_dim of 8 or more for the "
-                "default split)."
+                "among paragraph, sentence and token. Give a rotary_split with at least one pair for each "
+                f"and sums to {pairs}, or use a larger head (head_dim of 8 or more for the default split)."
             )
 
 
@@ -218,22 +237,17 @@ class HRopeConfig(HRopeConfigMixin, LlamaConfig):
     model_type = "hrope"
 
 
-@strict
-class HRopeMistralConfig(HRopeConfigMixin, MistralConfig):
-    """hRoPE on a Mistral decoder. See `HRopeConfig`."""
-
-    model_type = "hrope_mistral"
-
-
-@strict
-class HRopeQwen2Config(HRopeConfigMixin, Qwen2Config):
-    """hRoPE on a Qwen2 decoder. See `HRopeConfig`."""
-
-    model_type = "hrope_qwen2"
+def _config_class(family: str) -> type[HRopeConfig]:
+    name = STOCK_NAMES[family]
+    members = {
+        "__module__": __name__,
+        "__doc__": f"hRoPE on a {name} decoder. See `HRopeConfig`.",
+        "model_type": f"hrope_{family}",
+    }
+    stock = getattr(transformers, f"{name}Config")
+    return strict(type(f"HRope{name}Config", (HRopeConfigMixin, stock), members))
 
 
-@strict
-class HRopeQwen3Config(HRopeConfigMixin, Qwen3Config):
-    """hRoPE on a Qwen3 decoder. See `HRopeConfig`."""
-
-    model_type = "hrope_qwen3"
+CONFIGS = {family: HRopeConfig if family == "llama" else _config_class(family) for family in STOCK_NAMES}
+# A checkpoint's `auto_map` finds its classes by name.
+globals().update({config_class.__name__: config_class for config_class in CONFIGS.values()})

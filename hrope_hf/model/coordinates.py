@@ -5,11 +5,15 @@ full pass, a chunk of a prompt and a single decoded token. It is NumPy because t
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from .configuration_hrope import HRopeConfig
+from .controls import ControlInputs
+from .running import carry, previous, total
 from .segmenter import NONE, PARAGRAPH, Segmenter
+from .variants import SOURCES
 
 # A segmenter state that can't be known, because the tokens or the tables were missing.
 UNKNOWN_STATE = -1
@@ -27,8 +31,8 @@ class Trace(NamedTuple):
     paragraph: np.ndarray
     sentence: np.ndarray
     state: np.ndarray
-    digest: np.ndarray  # running hash of the tokens, for the random control
-    control: np.ndarray  # the random control's paragraph
+    digest: np.ndarray  # the control's memory
+    control: np.ndarray  # the control's paragraph
     paragraph_origin: np.ndarray  # `sentence` at the start of the paragraph
     sentence_origin: np.ndarray  # `seen` at the start of the sentence
 
@@ -43,30 +47,6 @@ class Chunk:
     # The caller's ids. In generation they may cover only the first columns, and the rest are derived.
     paragraph_ids: np.ndarray | None = None
     sentence_ids: np.ndarray | None = None
-
-
-def _carry(values: np.ndarray, marked: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """The value at the latest marked column, or `before` [batch, 1] until there is one."""
-    latest = np.maximum.accumulate(marked * np.arange(1, marked.shape[1] + 1), axis=1)
-    return np.concatenate([before, values], axis=1)[np.arange(len(marked))[:, None], latest]
-
-
-def _count(steps: np.ndarray, marked: np.ndarray, values: np.ndarray | int, before: np.ndarray) -> np.ndarray:
-    """A running sum of `steps` that goes on from `before`, and is set to `values` at marked columns."""
-    total = np.cumsum(steps, axis=1, dtype=np.int64)
-    return total + _carry(values - total, marked, before)
-
-
-def _previous(values: np.ndarray, before: np.ndarray) -> np.ndarray:
-    return np.concatenate([before, values[:, :-1]], axis=1)
-
-
-def _mix(values: np.ndarray) -> np.ndarray:
-    """The SplitMix64 finaliser, int64 to int64. Saved controls depend on it, so it must never change."""
-    x = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (x ^ (x >> np.uint64(31))).astype(np.int64)
 
 
 def _text_structure(
@@ -97,8 +77,8 @@ def _text_structure(
     paragraph_values, sentence_values = np.zeros((2, *shape), dtype=np.int64)
     if given:
         paragraph_values[:, :given], sentence_values[:, :given] = chunk.paragraph_ids, chunk.sentence_ids
-    paragraph = _count(steps == PARAGRAPH, fixed, paragraph_values, before.paragraph)
-    sentence = _count(steps != NONE, fixed, sentence_values, before.sentence)
+    paragraph = total(steps == PARAGRAPH, fixed, paragraph_values, before.paragraph)
+    sentence = total(steps != NONE, fixed, sentence_values, before.sentence)
     if given and ((before.seen > 0) & ~starts[:, :1] & (sentence[:, :1] < before.sentence)).any():
         raise ValueError(
             "The given ids fall below those in the cache, as ids of a separately tokenized continuation do. "
@@ -107,25 +87,9 @@ def _text_structure(
     return paragraph, sentence, states.astype(np.int64)
 
 
-def _random_paragraphs(
-    chunk: Chunk, starts: np.ndarray, count: np.ndarray, before: Trace, config: Any, salt: int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The running hash and the random control's paragraph ids."""
-    if salt is not None:
-        digest = _mix(_mix(np.array([[salt]])) + np.arange(count.size).reshape(count.shape))
-    elif chunk.tokens is None:
-        raise ValueError("The random control hashes the tokens in eval mode. Pass input_ids, or coordinates.")
-    else:
-        terms = _mix(_mix(_mix(np.array([[config.control_seed]])) + count) + chunk.tokens) * chunk.real
-        digest = _count(terms, starts, terms, before.digest)
-    uniform = (_mix(digest).astype(np.uint64) >> np.uint64(11)) / 2.0**53
-    opens = chunk.real & (uniform < 1 / config.mean_paragraph_tokens)
-    return digest, _count(opens, starts, 0, before.control)
-
-
 def compute_coordinates(
     chunk: Chunk,
-    config: Any,
+    config: HRopeConfig,
     segmenter: Segmenter | None,
     *,
     paragraph_source: str,
@@ -140,32 +104,32 @@ def compute_coordinates(
         salt: Draws the random control from this number, as in training, and not from the tokens.
         keep_state: Runs the segmenter even where ids are given, so that later tokens can be derived.
     """
-    if paragraph_source != "text" and config.mean_paragraph_tokens is None:
-        raise ValueError(
-            f"The {paragraph_source} control needs config.mean_paragraph_tokens. Set it to the corpus's mean "
-            "paragraph length in tokens; `hrope train` measures it."
-        )
     real = chunk.real
     zeros = np.zeros(real.shape, dtype=np.int64)
     if before is None:
         before = Trace(*[zeros[:, :1]] * len(Trace._fields))
     # A document starts at a row's first real token, and wherever packed positions return to 0.
     starts = real & ((chunk.positions == 0) | (before.seen + np.cumsum(real, axis=1) == 1))
-    count = _count(real, starts, 1, before.seen)
+    count = total(real, starts, 1, before.seen)
     paragraph, sentence, states = _text_structure(chunk, starts, before, segmenter, keep_state)
 
     columns = [paragraph, sentence, chunk.positions]
     digest = control = paragraph_origin = sentence_origin = zeros
-    if paragraph_source == "random":
-        digest, control = _random_paragraphs(chunk, starts, count, before, config, salt)
+    if make_ids := SOURCES[paragraph_source].control:
+        if config.mean_paragraph_tokens is None:
+            raise ValueError(
+                f"The {paragraph_source} control needs config.mean_paragraph_tokens. Set it to the corpus's "
+                "mean paragraph length in tokens; `hrope train` measures it."
+            )
+        settings = config.mean_paragraph_tokens, config.control_seed, salt
+        inputs = ControlInputs(chunk.tokens, real, starts, count, before.control, before.digest, *settings)
+        control, digest = make_ids(inputs)
         columns[0] = control
-    elif paragraph_source == "periodic":
-        columns[0] = np.floor(np.maximum(count - 1, 0) / config.mean_paragraph_tokens).astype(np.int64)
     if config.indexing == "nested":
-        new_paragraph = starts | (paragraph != _previous(paragraph, before.paragraph))
-        new_sentence = new_paragraph | (sentence != _previous(sentence, before.sentence))
-        paragraph_origin = _carry(sentence, new_paragraph, before.paragraph_origin)
-        sentence_origin = _carry(count, new_sentence, before.sentence_origin)
+        new_paragraph = starts | (paragraph != previous(paragraph, before.paragraph))
+        new_sentence = new_paragraph | (sentence != previous(sentence, before.sentence))
+        paragraph_origin = carry(sentence, new_paragraph, before.paragraph_origin)
+        sentence_origin = carry(count, new_sentence, before.sentence_origin)
         columns[1:] = sentence - paragraph_origin, count - sentence_origin
 
     trace = Trace(count, paragraph, sentence, states, digest, control, paragraph_origin, sentence_origin)

@@ -4,23 +4,27 @@ from typing import Any, NoReturn
 
 import torch
 from torch.nn.functional import pad
+from transformers.generation import CandidateGenerator
+from transformers.utils import ModelOutput
 
 from .inputs import check_ids
+from .mixin_base import ModelBase
 from .trace_cache import cached_length
 
 ID_NAMES = ("paragraph_ids", "sentence_ids")
 
 
-class HRopeGenerationMixin:
-    def generate(self: Any, inputs: torch.Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+class HRopeGenerationMixin(ModelBase):
+    def generate(
+        self, inputs: torch.Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> torch.Tensor | ModelOutput:
         """As in transformers. `paragraph_ids` and `sentence_ids` of the prompt are optional.
 
         Ids that are given win. Each new token's are the previous token's plus the segmenter's step.
         """
         if kwargs.get("coordinates") is not None:
             raise ValueError(
-                "generate can't extend explicit coordinates to new tokens. Pass paragraph_ids "
-                "and sentence_ids."
+                "generate can't extend explicit coordinates to new tokens. Pass the prompt's ids."
             )
         if any(kwargs.get(name) is not None for name in ID_NAMES):
             prompts = (inputs, kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
@@ -35,19 +39,16 @@ class HRopeGenerationMixin:
                 raise ValueError(
                     "token_healing rewrites the prompt, so its ids no longer fit. Leave them out."
                 )
-            # A mask longer than the prompt means that the prompt goes on from a cache. Align ids
-            # with the mask.
+            # A mask longer than the prompt means that it goes on from a cache. Align the ids with the mask.
             mask = kwargs.get("attention_mask")
             if mask is not None and mask.shape[-1] > prompt.shape[1]:
                 ids = [kwargs.pop(name) for name in ID_NAMES]
                 if not self._tokenized_apart(prompt, mask[:, -prompt.shape[1] :], ids):
                     for name, values in zip(ID_NAMES, ids, strict=True):
                         kwargs[name] = pad(values, (mask.shape[-1] - prompt.shape[1], 0))
-        return super().generate(inputs, *args, **kwargs)  # type: ignore[misc]
+        return super().generate(inputs, *args, **kwargs)
 
-    def _tokenized_apart(
-        self: Any, prompt: torch.Tensor, mask: torch.Tensor, ids: list[torch.Tensor]
-    ) -> bool:
+    def _tokenized_apart(self, prompt: torch.Tensor, mask: torch.Tensor, ids: list[torch.Tensor]) -> bool:
         """Whether the ids are the tokenizer's for these tokens alone, and so know nothing of the cache."""
         segmenter = self.base_model.segmenter.get()
         if segmenter is None or prompt.ndim != 2:
@@ -65,8 +66,8 @@ class HRopeGenerationMixin:
         paragraph_ids: torch.Tensor | None = None,
         sentence_ids: torch.Tensor | None = None,
         **kwargs: Any,
-    ) -> dict[str, Any]:
-        inputs = super().prepare_inputs_for_generation(  # type: ignore[misc]
+    ) -> dict[str, object]:
+        inputs = super().prepare_inputs_for_generation(
             input_ids, *args, inputs_embeds=inputs_embeds, **kwargs
         )
         # With a static cache the mask has just become 4-D, which no longer shows the padding.
@@ -80,12 +81,12 @@ class HRopeGenerationMixin:
         inputs["generation_step"] = step
         return inputs
 
-    def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+    def _get_candidate_generator(
+        self, *args: Any, model_kwargs: dict[str, object], **kwargs: Any
+    ) -> CandidateGenerator:
         # A stock assistant would refuse the ids. An assistant only drafts, so it can do without them.
         model_kwargs = {name: value for name, value in model_kwargs.items() if name not in ID_NAMES}
-        return super()._get_candidate_generator(  # type: ignore[misc]
-            *args, model_kwargs=model_kwargs, **kwargs
-        )
+        return super()._get_candidate_generator(*args, model_kwargs=model_kwargs, **kwargs)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
         # Raised here because the forward pass would raise in a worker thread, out of the caller's sight.

@@ -1,22 +1,19 @@
 """Checks on the structure arguments of a forward call, and their move to the host."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from .coordinates import Chunk
 
 
-def check_ids(paragraph_ids: Any, sentence_ids: Any, shape: tuple[int, ...]) -> None:
+def check_ids(paragraph_ids: object, sentence_ids: object, shape: tuple[int, ...]) -> None:
     """Raise unless both are absent, or both are integer tensors of the tokens' shape."""
     if paragraph_ids is None and sentence_ids is None:
         return
     for name, ids in (("paragraph_ids", paragraph_ids), ("sentence_ids", sentence_ids)):
         if ids is None:
             raise ValueError(
-                f"{name} is missing. Pass both paragraph_ids and sentence_ids, or neither to have "
-                "them derived."
+                f"{name} is missing. Pass both paragraph_ids and sentence_ids, or neither to derive them."
             )
         if not isinstance(ids, torch.Tensor):
             raise ValueError(
@@ -33,7 +30,7 @@ def check_ids(paragraph_ids: Any, sentence_ids: Any, shape: tuple[int, ...]) -> 
             )
 
 
-def check_coordinates(coordinates: Any, shape: tuple[int, ...], has_ids: bool) -> None:
+def check_coordinates(coordinates: object, shape: tuple[int, ...], has_ids: bool) -> None:
     if has_ids:
         raise ValueError("Pass either `coordinates` or paragraph_ids and sentence_ids, not both.")
     if not isinstance(coordinates, torch.Tensor) or tuple(coordinates.shape) != (*shape, 3):
@@ -41,9 +38,8 @@ def check_coordinates(coordinates: Any, shape: tuple[int, ...], has_ids: bool) -
             tuple(coordinates.shape) if isinstance(coordinates, torch.Tensor) else type(coordinates).__name__
         )
         raise ValueError(
-            f"coordinates must be a tensor of shape {(*shape, 3)}, with (paragraph, sentence, "
-            "token) for each "
-            f"token of this call, not {found}. Start from model.get_coordinates(...)."
+            f"coordinates must be a tensor of shape {(*shape, 3)}, with (paragraph, sentence, token) for "
+            f"each token of this call, not {found}. Start from model.get_coordinates(...)."
         )
     if coordinates.dtype in (torch.bool, torch.float16, torch.bfloat16) or coordinates.is_complex():
         raise ValueError(f"coordinates can't be held exactly in {coordinates.dtype}. Use int64 or float32.")
@@ -63,7 +59,7 @@ def token_tensor(input_ids: torch.Tensor | None, inputs_embeds: torch.Tensor | N
     return tokens
 
 
-def is_padding_mask(attention_mask: Any) -> bool:
+def is_padding_mask(attention_mask: object) -> bool:
     return isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 2
 
 

@@ -1,36 +1,25 @@
 """The hRoPE models: stock transformers decoders, rotated by (paragraph, sentence, token) coordinates."""
 
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
-from huggingface_hub import metadata_update
+from huggingface_hub import CommitInfo, metadata_update
 from packaging.version import Version
 from torch import nn
-from transformers import (
-    LlamaForCausalLM,
-    LlamaForSequenceClassification,
-    LlamaModel,
-    MistralForCausalLM,
-    MistralForSequenceClassification,
-    MistralModel,
-    PreTrainedModel,
-    Qwen2ForCausalLM,
-    Qwen2ForSequenceClassification,
-    Qwen2Model,
-    Qwen3ForCausalLM,
-    Qwen3ForSequenceClassification,
-    Qwen3Model,
-)
+from transformers import Cache, LlamaForCausalLM, LlamaModel, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ModelOutput
 
 from .backbone import HRopeBackboneMixin
 from .binding import SegmenterTables
-from .configuration_hrope import HRopeConfig, HRopeMistralConfig, HRopeQwen2Config, HRopeQwen3Config
+from .configuration_hrope import CONFIGS, HEADS, STOCK_NAMES, HRopeConfig, ParagraphSource
 from .generation_hrope import HRopeGenerationMixin
 from .inputs import check_ids, is_padding_mask, make_chunk, token_tensor
+from .mixin_base import ModelBase
 from .rotary import HRopeRotary
+from .segmenter import Segmenter
 
 # A checkpoint's copy of this file ignores the package's pins, and older versions give wrong logits
 # without an error.
@@ -52,14 +41,19 @@ OTHER_ENCODING_KEYS = {
 }
 
 
-class HRopeMixin:
-    """What the backbone and the language model share."""
+def tell_trainer(model_class: type) -> None:
+    """List a class as a causal language model. Otherwise label smoothing leaves the labels unshifted."""
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(f"hrope:{model_class.__name__}", model_class.__name__)
+
+
+class HRopeMixin(ModelBase):
+    """What the backbone and every head share."""
 
     _keep_in_fp32_modules_strict = ("momenta", "momenta_bias", "attention_scaling")
     # Coordinates are worked out on the host, between two graphs.
     _can_compile_fullgraph = False
 
-    def bind_tokenizer(self: Any, tokenizer: Any) -> None:
+    def bind_tokenizer(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """Store an `HRopeTokenizer`'s segmenter, so that the model derives ids from `input_ids` alone.
 
         The tables are saved with the weights. Bind again after adding tokens. `None` unbinds the model.
@@ -77,20 +71,20 @@ class HRopeMixin:
         self._store_segmenter(None if tokenizer is None else tokenizer.get_segmenter())
         self.config.rules = None if tokenizer is None else tokenizer.rules
 
-    def _store_segmenter(self: Any, segmenter: Any) -> None:
+    def _store_segmenter(self, segmenter: Segmenter | None) -> None:
         tables = self.base_model.segmenter
         tables.set(segmenter, self.config.vocab_size, self.device)
         self.config.segmenter_shape = tables.shape
 
     def get_coordinates(
-        self: Any,
+        self,
         input_ids: torch.Tensor,
         attention_mask: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
         paragraph_ids: torch.Tensor | None = None,
         sentence_ids: torch.Tensor | None = None,
-        paragraph_source: str | None = None,
-        **unused: Any,
+        paragraph_source: ParagraphSource | None = None,
+        **unused: object,
     ) -> torch.Tensor:
         """What the model would be rotated by: int64 [batch, T, 3], as (paragraph, sentence, token).
 
@@ -106,12 +100,12 @@ class HRopeMixin:
         chunk = make_chunk(shape, 0, input_ids, attention_mask, position_ids, paragraph_ids, sentence_ids)
         return self.base_model._compute(chunk, paragraph_source)[0].to(input_ids.device)
 
-    def get_momenta(self: Any) -> torch.Tensor:
+    def get_momenta(self) -> torch.Tensor:
         """A copy of M: float32 [3, head_dim / 2], in radians per (paragraph, sentence, token)."""
         return self.base_model.rotary_emb.matrix().detach().clone()
 
-    def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> nn.Embedding:
-        embeddings = super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        embeddings = super().resize_token_embeddings(*args, **kwargs)
         segmenter = self.base_model.segmenter.get()
         if segmenter is not None:
             if self.config.vocab_size > len(segmenter.token_classes):
@@ -123,30 +117,30 @@ class HRopeMixin:
             self._store_segmenter(segmenter)
         return embeddings
 
-    def _init_weights(self: Any, module: nn.Module) -> None:
+    def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, HRopeRotary):
             module.initialize(self.config)
         elif isinstance(module, SegmenterTables):
             module.initialize()
         else:
-            super()._init_weights(module)  # type: ignore[misc]
+            super()._init_weights(module)
 
     @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        loaded = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Self:
+        loaded = super().from_pretrained(*args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.base_model.rotary_emb.check_definition(model.config)
         return loaded
 
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         self.base_model.rotary_emb.check_definition(self.config)
         # Models built from one config object share it, and another of them may have been bound since.
         self.config.segmenter_shape = self.base_model.segmenter.shape
-        return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
+        super().save_pretrained(*args, **kwargs)
 
-    def push_to_hub(self: Any, repo_id: str, **kwargs: Any) -> Any:
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> CommitInfo:
         """As in transformers. A converted model's card also gets its source's licence and `base_model`."""
-        commit = super().push_to_hub(repo_id, **kwargs)  # type: ignore[misc]
+        commit = super().push_to_hub(repo_id, **kwargs)
         if self.config.source_metadata:
             metadata_update(
                 commit.repo_url.repo_id,
@@ -159,25 +153,28 @@ class HRopeMixin:
 
 
 class HRopeCausalMixin(HRopeGenerationMixin, HRopeMixin):
-    _auto_class = "AutoModelForCausalLM"
     backbone_class: type
 
-    def __init__(self: Any, config: Any) -> None:
+    def __init__(self, config: HRopeConfig) -> None:
         # The stock constructor would build a whole second decoder.
         PreTrainedModel.__init__(self, config)
         self.model = self.backbone_class(config)
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
-        # Trainer looks the class up here. If it is absent, label smoothing leaves the labels unshifted.
-        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault(f"hrope:{type(self).__name__}", type(self).__name__)
+
+    @classmethod
+    def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
+        # transformers calls this on loading a checkpoint's own code, which the package never registers.
+        super().register_for_auto_class(*args, **kwargs)
+        tell_trainer(cls)
 
     def forward(
         self,
         input_ids: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
         position_ids: torch.Tensor | None = None,
-        cache: Any = None,
+        cache: Cache | None = None,
         inputs_embeds: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
         use_cache: bool | None = None,
@@ -186,13 +183,13 @@ class HRopeCausalMixin(HRopeGenerationMixin, HRopeMixin):
         sentence_ids: torch.Tensor | None = None,
         coordinates: torch.Tensor | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> ModelOutput | tuple:
         """The stock forward pass. See `HRopeModel.forward` for the last three arguments.
 
         They are spelled out because Trainer keeps only the columns that this signature names.
         """
         legacy_cache = kwargs.pop("past_key_values", None)
-        return super().forward(  # type: ignore[misc]
+        return super().forward(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
@@ -209,10 +206,9 @@ class HRopeCausalMixin(HRopeGenerationMixin, HRopeMixin):
 
 
 class HRopeClassifierMixin(HRopeMixin):
-    _auto_class = "AutoModelForSequenceClassification"
     backbone_class: type
 
-    def __init__(self: Any, config: Any) -> None:
+    def __init__(self, config: HRopeConfig) -> None:
         # The stock constructor goes through AutoModel, which a checkpoint's own code can't count on.
         PreTrainedModel.__init__(self, config)
         self.num_labels = config.num_labels
@@ -233,68 +229,32 @@ class HRopeForCausalLM(HRopeCausalMixin, LlamaForCausalLM):
 
     config_class = HRopeConfig
     backbone_class = HRopeModel
+    _auto_class = "AutoModelForCausalLM"
 
 
-class HRopeMistralModel(HRopeBackboneMixin, HRopeMixin, MistralModel):
-    config_class = HRopeMistralConfig
-    _auto_class = "AutoModel"
-
-
-class HRopeMistralForCausalLM(HRopeCausalMixin, MistralForCausalLM):
-    config_class = HRopeMistralConfig
-    backbone_class = HRopeMistralModel
-
-
-class HRopeQwen2Model(HRopeBackboneMixin, HRopeMixin, Qwen2Model):
-    config_class = HRopeQwen2Config
-    _auto_class = "AutoModel"
-
-
-class HRopeQwen2ForCausalLM(HRopeCausalMixin, Qwen2ForCausalLM):
-    config_class = HRopeQwen2Config
-    backbone_class = HRopeQwen2Model
-
-
-class HRopeQwen3Model(HRopeBackboneMixin, HRopeMixin, Qwen3Model):
-    config_class = HRopeQwen3Config
-    _auto_class = "AutoModel"
-
-
-class HRopeQwen3ForCausalLM(HRopeCausalMixin, Qwen3ForCausalLM):
-    config_class = HRopeQwen3Config
-    backbone_class = HRopeQwen3Model
-
-
-class HRopeForSequenceClassification(HRopeClassifierMixin, LlamaForSequenceClassification):
-    config_class = HRopeConfig
-    backbone_class = HRopeModel
-
-
-class HRopeMistralForSequenceClassification(HRopeClassifierMixin, MistralForSequenceClassification):
-    config_class = HRopeMistralConfig
-    backbone_class = HRopeMistralModel
-
-
-class HRopeQwen2ForSequenceClassification(HRopeClassifierMixin, Qwen2ForSequenceClassification):
-    config_class = HRopeQwen2Config
-    backbone_class = HRopeQwen2Model
-
-
-class HRopeQwen3ForSequenceClassification(HRopeClassifierMixin, Qwen3ForSequenceClassification):
-    config_class = HRopeQwen3Config
-    backbone_class = HRopeQwen3Model
-
-
-CLASSIFIERS: tuple[Any, ...] = (
-    HRopeForSequenceClassification,
-    HRopeMistralForSequenceClassification,
-    HRopeQwen2ForSequenceClassification,
-    HRopeQwen3ForSequenceClassification,
-)
-# The stock `model_type` that each language model is built on.
-FAMILIES: dict[str, Any] = {
-    "llama": HRopeForCausalLM,
-    "mistral": HRopeMistralForCausalLM,
-    "qwen2": HRopeQwen2ForCausalLM,
-    "qwen3": HRopeQwen3ForCausalLM,
+MIXINS = {
+    "AutoModel": (HRopeBackboneMixin, HRopeMixin),
+    "AutoModelForCausalLM": (HRopeCausalMixin,),
+    "AutoModelForSequenceClassification": (HRopeClassifierMixin,),
 }
+
+
+def _model_classes(family: str) -> dict[str, type[PreTrainedModel]]:
+    """A family's backbone and heads, by Auto class. Those not written out above are made like them."""
+    classes: dict[str, type[PreTrainedModel]] = {}
+    for auto_class, head in HEADS.items():
+        name = CONFIGS[family].__name__.removesuffix("Config") + head
+        # In the module's namespace, where a checkpoint's `auto_map` looks.
+        if name not in globals():
+            members = {"__module__": __name__, "config_class": CONFIGS[family], "_auto_class": auto_class}
+            if classes:
+                members["backbone_class"] = classes["AutoModel"]
+            stock = getattr(transformers, STOCK_NAMES[family] + head)
+            globals()[name] = type(name, (*MIXINS[auto_class], stock), members)
+        classes[auto_class] = globals()[name]
+    return classes
+
+
+MODELS = {family: _model_classes(family) for family in CONFIGS}
+# The language model for each stock `model_type`.
+FAMILIES = {family: classes["AutoModelForCausalLM"] for family, classes in MODELS.items()}

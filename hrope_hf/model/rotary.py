@@ -1,7 +1,5 @@
 """The momenta M, and the rotation by coordinates · M."""
 
-import json
-import zlib
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,35 +8,9 @@ from torch import nn
 from transformers import initialization as init
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-PARAGRAPH_ROW, SENTENCE_ROW, TOKEN_ROW = range(3)
-
-# Checksums of these are saved beside M, in this order, so the tuple is part of the checkpoint format.
-DEFINING_FIELDS = (
-    "rotary_layout",
-    "rotary_split",
-    "paragraph_base",
-    "sentence_base",
-    "paragraph_top_frequency",
-    "sentence_top_frequency",
-    "token_top_frequency",
-    "learned_scales",
-    "conversion",
-    "conversion_unit_tokens",
-    "rope_parameters",
-)
-# Only these keys of `rope_parameters` count, so a default that transformers adds later can't lock a
-# checkpoint.
-DEFINING_ROPE_KEYS = ("rope_type", "rope_theta", "factor")
-SCALING_KEYS = (
-    "original_max_position_embeddings",
-    "low_freq_factor",
-    "high_freq_factor",
-    "attention_factor",
-    "beta_fast",
-    "beta_slow",
-    "mscale",
-    "mscale_all_dim",
-)
+from .configuration_hrope import HRopeConfig
+from .definition import changed_fields, checksums
+from .variants import LAYOUTS, PARAGRAPH_ROW, SENTENCE_ROW, TOKEN_ROW
 
 
 def _ladder(pairs: int, base: float) -> torch.Tensor:
@@ -46,7 +18,7 @@ def _ladder(pairs: int, base: float) -> torch.Tensor:
     return 1.0 / base ** (torch.arange(0, 2 * pairs, 2, dtype=torch.float32, device="cpu") / (2 * pairs))
 
 
-def _stock_rope(config: Any) -> tuple[torch.Tensor, float]:
+def _stock_rope(config: HRopeConfig) -> tuple[torch.Tensor, float]:
     """The frequencies [pairs] and the factor on cos and sin of the stock model with this config."""
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
@@ -55,41 +27,26 @@ def _stock_rope(config: Any) -> tuple[torch.Tensor, float]:
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
 
-def initial_momenta(config: Any) -> torch.Tensor:
+def initial_momenta(config: HRopeConfig) -> torch.Tensor:
     """M [3, pairs] as the config defines it, before any training."""
     momenta = torch.zeros(3, config.rotary_pairs, dtype=torch.float32, device="cpu")
-    if config.rotary_layout == "none":
-        return momenta
-    if config.rotary_layout == "flat" or config.conversion == "exact":
+    split = list(config.rotary_split or ())
+    if not config.uses_structure or config.conversion == "exact":
         momenta[TOKEN_ROW] = _stock_rope(config)[0]
-        return momenta
-
-    if config.conversion == "axial":
+    elif config.conversion == "axial":
         # The source's pairs run from fast to slow, and keep their places.
-        tokens, sentences, paragraphs = _stock_rope(config)[0].split(config.rotary_split[::-1])
-        paragraph_tokens, sentence_tokens = config.conversion_unit_tokens
+        tokens, sentences, paragraphs = _stock_rope(config)[0].split(split[::-1])
+        paragraph_tokens, sentence_tokens = config.conversion_unit_tokens or ()
         blocks = [tokens, sentences * sentence_tokens, paragraphs * paragraph_tokens]
         momenta = torch.block_diag(*(block[None] for block in blocks)).flip(0)
     else:
         bases = (config.paragraph_base, config.sentence_base, config.rope_parameters["rope_theta"])
         tops = (config.paragraph_top_frequency, config.sentence_top_frequency, config.token_top_frequency)
-        ladders = zip(config.rotary_split, bases, tops, strict=True)
+        ladders = zip(split, bases, tops, strict=True)
         momenta = torch.block_diag(*(top * _ladder(pairs, base)[None] for pairs, base, top in ladders))
-    if config.rotary_layout == "sentence":
-        momenta[PARAGRAPH_ROW] = 0
+    for row in {PARAGRAPH_ROW, SENTENCE_ROW, TOKEN_ROW}.difference(LAYOUTS[config.rotary_layout].rows):
+        momenta[row] = 0
     return momenta
-
-
-def _checksums(config: Any) -> list[int]:
-    def canonical(value: Any) -> Any:
-        if isinstance(value, dict):
-            scaling = SCALING_KEYS if value["rope_type"] != "default" else ()
-            return [canonical(value.get(key)) for key in (*DEFINING_ROPE_KEYS, *scaling)]
-        if isinstance(value, list | tuple):
-            return [canonical(item) for item in value]
-        return float(value) if isinstance(value, int) else value
-
-    return [zlib.crc32(json.dumps(canonical(getattr(config, name))).encode()) for name in DEFINING_FIELDS]
 
 
 class HRopeRotary(nn.Module):
@@ -104,43 +61,44 @@ class HRopeRotary(nn.Module):
     definition: torch.Tensor
     momenta_bias: nn.Parameter | None
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: HRopeConfig) -> None:
         super().__init__()
         shape = (3, config.rotary_pairs)
         self.register_buffer("momenta", torch.empty(shape, dtype=torch.float32))
         self.register_buffer("attention_scaling", torch.empty(1, dtype=torch.float32))
-        self.register_buffer("definition", torch.empty(len(DEFINING_FIELDS), dtype=torch.int64))
-        learned = config.rotary_layout == "mixed"
+        self.register_buffer("definition", torch.empty(len(checksums(config)), dtype=torch.int64))
+        learned = LAYOUTS[config.rotary_layout].learned
         self.register_parameter(
             "momenta_bias", nn.Parameter(torch.empty(shape, dtype=torch.float32)) if learned else None
         )
         self.learned_scales = tuple(config.learned_scales)
         self.initialize(config)
 
-    def initialize(self, config: Any) -> None:
+    def initialize(self, config: HRopeConfig) -> None:
         """Fill whatever a checkpoint didn't: transformers' `init` functions skip loaded tensors."""
         with torch.no_grad():
             init.copy_(self.momenta, initial_momenta(config))
             init.constant_(self.attention_scaling, _stock_rope(config)[1])
-            init.copy_(self.definition, torch.tensor(_checksums(config), device="cpu"))
+            init.copy_(self.definition, torch.tensor(checksums(config), device="cpu"))
             if self.momenta_bias is not None:
                 init.zeros_(self.momenta_bias)
 
-    def check_definition(self, config: Any) -> None:
+    def check_definition(self, config: HRopeConfig) -> None:
         """Raise if the config describes another M than the one that came with the weights."""
-        if changed := self._differences(_checksums(config)):
+        if changed := self._differences(checksums(config)):
             raise ValueError(
                 f"{changed} can't be changed once a model is built: the rotary matrix is saved with the "
                 "weights, so the change would have no effect. Keep the original value, or train a new model."
             )
 
-    def _differences(self, checksums: list[int]) -> str:
+    def _differences(self, other: list[int]) -> str:
         if self.definition.is_meta or not self.definition.any():
             return ""  # Not loaded in this process: offloaded, or waiting for FSDP's broadcast.
-        pairs = zip(DEFINING_FIELDS, self.definition.tolist(), checksums, strict=True)
-        return ", ".join(name for name, own, other in pairs if own != other)
+        return ", ".join(changed_fields(self.definition.tolist(), other))
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, torch.Tensor], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         incoming = state_dict.get(f"{prefix}definition")
         if (
             incoming is not None
@@ -148,9 +106,8 @@ class HRopeRotary(nn.Module):
             and (changed := self._differences(incoming.tolist()))
         ):
             raise ValueError(
-                f"These weights come from a model with another {changed}, and would replace this "
-                "model's rotary "
-                "matrix. To share the rest, leave out the keys with 'rotary_emb' and pass strict=False."
+                f"These weights come from a model with another {changed}, and would replace this model's "
+                "rotary matrix. To share the rest, leave out the 'rotary_emb' keys and pass strict=False."
             )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

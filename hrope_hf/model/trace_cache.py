@@ -3,8 +3,6 @@
 The library then reorders, crops, copies and resets it with the keys, and no state stays on the model.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from transformers import Cache, DynamicLayer
@@ -27,7 +25,7 @@ class TraceLayer(DynamicLayer):
         self.is_compileable = is_compileable
 
 
-def cached_length(cache: Any) -> int:
+def cached_length(cache: Cache | None) -> int:
     """The number of tokens in a cache, after checking that it is a kind that can hold traces."""
     if cache is None:
         return 0
@@ -39,10 +37,10 @@ def cached_length(cache: Any) -> int:
     return int(cache.get_seq_length())
 
 
-def last_trace(cache: Any, layers: int) -> Trace | None:
+def last_trace(cache: Cache | None, layers: int) -> Trace | None:
     """The trace [batch, 1] of the newest cached token, or None if the cache is empty."""
     length = cached_length(cache)
-    if length == 0:
+    if cache is None or length == 0:
         return None
     if len(cache.layers) > layers and cache.layers[layers].get_seq_length() == length:
         fields = cache.layers[layers].keys[:, 0, -1].cpu().numpy()
@@ -57,7 +55,7 @@ def last_trace(cache: Any, layers: int) -> Trace | None:
 
 
 @torch.compiler.disable
-def append_trace(cache: Any, layers: int, trace: Trace | None, hidden_states: torch.Tensor) -> None:
+def append_trace(cache: Cache, layers: int, trace: Trace | None, hidden_states: torch.Tensor) -> None:
     """Record the tokens that the decoder has just added to the cache."""
     if len(cache.layers) == layers:
         cache.layers.append(TraceLayer(cache.is_compileable))

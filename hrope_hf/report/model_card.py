@@ -12,17 +12,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from hrope_hf.core.safe_writes import read_json
 
 RECORD_FILES = ("training.json", "conversion.json")
-ABOUT = {
-    "hrope_axial": "Paragraphs, sentences and tokens each have their own block of rotary pairs.",
-    "rand_axial": "A control: its paragraph channel gets random boundaries at the corpus's density.",
-    "period_axial": "A control: its paragraph channel steps at a fixed number of tokens.",
-    "sent_axial": "A control: it has sentence and token channels, and no paragraph channel.",
-    "flat": "A baseline: ordinary RoPE, which computes what the stock architecture does.",
-    "hrope_mixed": "Its rotary matrix is learned, so any pair may follow paragraphs, sentences or tokens.",
-    "rand_mixed": "A control with a learned rotary matrix, given random paragraph boundaries.",
-    "period_mixed": "A control with a learned rotary matrix, given evenly spaced paragraph boundaries.",
-    "nope": "A baseline with no position encoding.",
-}
 SHOWN_SETTINGS = (
     "context",
     "batch_size",
@@ -81,7 +70,7 @@ def model_card(
     body = environment.get_template("model_card.md.jinja").render(
         repo_id=repo_id,
         config=config,
-        about=ABOUT[config.variant_name],
+        about=config.variant_description,
         metadata=metadata,
         training=training,
         conversion=conversion,

@@ -17,7 +17,8 @@ from transformers import (
     pipeline,
 )
 
-from hrope_hf import HRopeForCausalLM, HRopeModel, HRopeTokenizer
+from hrope_hf import HRopeConfig, HRopeForCausalLM, HRopeModel, HRopeTokenizer
+from hrope_hf.model import definition
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +70,8 @@ model, backbone, tokenizer = (
 encoding = tokenizer(text, return_tensors="pt")
 generator = pipeline("text-generation", copy, trust_remote_code=True)
 [generated] = generator(text, max_new_tokens=8, do_sample=False, return_tensors=True)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+assert "HRopeForCausalLM" in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()  # for Trainer's label smoothing
 print(json.dumps({
     "paragraph_ids": encoding.paragraph_ids.tolist(),
     "logits": model(encoding.input_ids).logits.tolist(),
@@ -112,6 +115,19 @@ def test_overriding_what_defines_the_momenta_raises(saved, override):
         AutoModelForCausalLM.from_pretrained(saved, **override)
     with pytest.raises(ValueError, match="can't be changed"):
         HRopeModel.from_pretrained(saved, config=AutoConfig.from_pretrained(saved, **override))
+
+
+def test_a_new_field_that_defines_the_momenta_leaves_old_checkpoints_loading(
+    saved, tokenizer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(definition, "LATER_FIELDS", ("reach",))
+    monkeypatch.setattr(HRopeConfig, "reach", 1, raising=False)
+    assert torch.equal(HRopeModel.from_pretrained(saved).get_momenta(), tiny_model(tokenizer).get_momenta())
+    tiny_model(tokenizer, reach=2).save_pretrained(tmp_path)
+    assert HRopeModel.from_pretrained(tmp_path).config.reach == 2
+    for folder, reach in ((saved, 2), (tmp_path, 1), (tmp_path, 3)):
+        with pytest.raises(ValueError, match=r"^reach can't be changed"):
+            HRopeModel.from_pretrained(folder, reach=reach)
 
 
 def test_a_control_can_be_chosen_at_load(saved, tokenizer):
