@@ -31,7 +31,7 @@ from hrope_hf.analysis.probes.attention import probing
 from hrope_hf.data import iter_windows, load_corpus
 from hrope_hf.results.curves import CurveOptions
 from hrope_hf.results.depth import depth_from_sums
-from hrope_hf.results.effects import PairSums
+from hrope_hf.results.pairs import PairSums
 
 Rows = Iterator[tuple[str, str, str]]  # what was measured, the figure, the target
 

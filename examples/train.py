@@ -13,4 +13,5 @@ parser.add_argument("--max-steps", type=int, default=500)
 args = parser.parse_args()
 
 folder = train(TrainConfig(data=args.data, out=args.out, preset="demo", max_steps=args.max_steps))
-print(pipeline("text-generation", str(folder))("import os\n\n\ndef ", max_new_tokens=30)[0]["generated_text"])
+generate = pipeline("text-generation", str(folder))
+print(generate("import os\n\n\ndef ", max_new_tokens=30, do_sample=False)[0]["generated_text"])

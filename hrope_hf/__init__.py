@@ -1,9 +1,10 @@
 """Hierarchical rotary position encoding for transformers. Importing it registers the Auto classes."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .convert import convert
+from .core.notebooks import Displayable as _Displayable
 from .model.configuration_hrope import HRopeConfig
 from .model.modeling_hrope import HRopeForCausalLM, HRopeModel
 from .model.tokenization_hrope import HRopeTokenizer
@@ -44,7 +45,7 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "analysis":
         return import_module(".analysis", __name__)
     if name in _LAZY:
@@ -52,4 +53,9 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def _notebook_html(result: object) -> str:
+    return import_module(".report.display", __name__).notebook_html(result)
+
+
+_Displayable.to_html = _notebook_html
 _register()

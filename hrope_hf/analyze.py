@@ -8,17 +8,21 @@ from collections import Counter
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
+
+from datasets import Dataset
 
 from .analysis import Results, Run, load_results
-from .analysis.registry import ANALYSES
-from .analysis.subject.settings import Settings
-from .analysis.subject.subject import model_hash, open_subject
+from .analysis.registry import least_need
+from .analysis.subject.settings import CheckpointSettings, Settings
+from .analysis.subject.subject import open_subject
 from .core.folders import Plan, check_folder, working_in
-from .core.options import check_list, option
+from .core.live_models import model_hash
+from .core.options import check_list, fields_of, option
 from .core.processes import processes, wait_for_everyone
 from .core.public_names import public_name
 from .core.safe_writes import read_json
+from .core.types import Checkpoint, Record, StrPath
 from .data import (
     corpus_hash,
     describe_corpus,
@@ -28,17 +32,12 @@ from .data import (
     load_held_out,
     measure_density,
 )
+from .data.options import SourceOptions
+from .data.sources import Source
 from .results.results_file import RESULTS_FILE
-from .study.measurement import (
-    PER_ANALYSIS,
-    MeasuringConfig,
-    finish,
-    measure,
-    measure_steps,
-    move_corpus_results,
-    saved_steps,
-    without_corpus_analyses,
-)
+from .study.analyses import AnalysesConfig, Selection
+from .study.measurement import finish, measure, measure_steps, move_corpus_results, saved_steps
+from .training.run import RECORD_FILE
 
 DEFAULT_ANALYSES = ("depth", "merge", "split", "text_merge", "text_split", "shuffle", "substitute", "pooled")
 # Of those, a model gets what it can use: text-level edits stand in for the coordinate's where one lacks it.
@@ -46,38 +45,26 @@ _NEED_COORDINATES = ("merge", "split", "substitute")
 _TEXT_EDITS = ("text_merge", "text_split")
 # Holds each finished checkpoint's results until the report is written.
 WORK_FOLDER = "unfinished"
-_TRAINING_RECORD = "training.json"
 _LESS_WORK = "All paragraph experiments will run. For less work, use --analyses or --max-documents."
 _SAYS_LITTLE = re.compile(r"(seed|checkpoint)-\d+")
 
 
 @dataclass(kw_only=True)
-class AnalyzeConfig(MeasuringConfig):
+class AnalyzeConfig(AnalysesConfig, CheckpointSettings, SourceOptions):
     """Measure checkpoints, hRoPE or stock, on one corpus, and write results.json and report.html."""
 
-    checkpoints: list[Any] = field(
+    checkpoints: list[Checkpoint] = field(
         metadata={"help": "Hub names, folders or PEFT adapters", "positional": True}
     )
-    data: Any = field(metadata={"help": "a file, a folder, a Hub dataset or python-stdlib"})
+    data: Source = field(metadata={"help": "a file, a folder, a Hub dataset or python-stdlib"})
     names: list[str] | None = field(
         default=None, metadata={"help": "what to call each checkpoint in the report"}
     )
-    split: str | None = option("a split, or all; by default held-out text where the source has splits")
-    data_config: str | None = option("the config of a Hub dataset")
-    streaming: bool = option("stream a Hub dataset, and read only its first --max-documents", False)
-    context: int | None = option("tokens in a window; by default 1024, or the shortest model's limit")
-    tokenizer: str | Path | None = field(
-        default=None, metadata={"help": "a tokenizer's name or folder; by default each checkpoint's own"}
-    )
-    revision: str | None = option("a branch, tag or commit of the Hub checkpoints")
-    trust_remote_code: bool = option("run code that comes with a checkpoint", False)
-    seed: int = option("seeds the sample of documents and the bootstrap", 0)
     each_step: bool = option("also give the depth at each checkpoint-N inside a run's folder", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_list("checkpoints", self.checkpoints)
-        Settings(context=self.context, seed=self.seed)
         if self.names is not None:
             check_list("names", self.names)
             if len(self.names) != len(self.checkpoints):
@@ -106,13 +93,11 @@ def run_analysis(config: AnalyzeConfig) -> Path:
     out = check_folder(config.out, Plan(plan), resume=config.resume)
 
     documents, split = _read_documents(config)
-    loading = ("context", "rules", "tokenizer", "revision", "trust_remote_code", "seed")
-    keywords = {**config.analysis_keywords(), **{name: getattr(config, name) for name in loading}}
-    keywords["context"], is_hrope, hashes = _inspect(config, documents, keywords)
-    analyses = [
-        _fitting(keywords["analyses"], own, all(is_hrope)) if by_default else keywords["analyses"]
-        for own in is_hrope
-    ]
+    # The documents are one split already.
+    selection = config.selection(**{**fields_of(config, CheckpointSettings), "split": None})
+    context, is_hrope, hashes = _inspect(config, documents, selection.settings)
+    selection = selection.with_settings(context=context)
+    selections = [_fitting(selection, own, all(is_hrope)) if by_default else selection for own in is_hrope]
     hashes["the corpus"] = corpus_hash(documents)
     check_folder(out, Plan(plan, hashes), resume=config.resume)
     if is_main and by_default:
@@ -124,8 +109,8 @@ def run_analysis(config: AnalyzeConfig) -> Path:
         if (out / RESULTS_FILE).exists():
             results = load_results(out)
         else:
-            results = _measure_all(config, documents, keywords, analyses, out / WORK_FOLDER)
-            results.settings = {**settings, "context": keywords["context"]}
+            results = _measure_all(config, documents, selections, out / WORK_FOLDER)
+            results.settings = {**settings, "context": context}
             for record in results.corpora.values():
                 record.source, record.split = settings["data"], split
         wait_for_everyone()
@@ -136,10 +121,8 @@ def run_analysis(config: AnalyzeConfig) -> Path:
     return out
 
 
-def _read_documents(config: AnalyzeConfig) -> tuple[Any, str]:
-    reading: dict[str, Any] = {"text_column": config.text_column, "config": config.data_config}
-    if config.streaming:
-        reading.update(streaming=True, max_documents=config.max_documents)
+def _read_documents(config: AnalyzeConfig) -> tuple[Dataset, str]:
+    reading = {**config.reading(), "max_documents": config.max_documents if config.streaming else None}
     if config.split is None and has_splits(config.data, **reading):
         return load_held_out(config.data, **reading), "held-out"
     split = config.split or "all"
@@ -147,15 +130,13 @@ def _read_documents(config: AnalyzeConfig) -> tuple[Any, str]:
 
 
 def _inspect(
-    config: AnalyzeConfig, documents: Any, keywords: dict[str, Any]
+    config: AnalyzeConfig, documents: Dataset, settings: Settings
 ) -> tuple[int, list[bool], dict[str, str]]:
     """Open every checkpoint before measuring any.
 
     Gives the context that all can take, whether each is hRoPE, and their hashes.
     """
     assert config.names is not None and config.analyses is not None
-    common = {name: value for name, value in keywords.items() if name not in PER_ANALYSIS}
-    needs = "encoder" if any(ANALYSES[name].needs == "encoder" for name in config.analyses) else "backbone"
     contexts: list[int] = []
     is_hrope, rules, hashes = [], {}, {}
     for name, checkpoint in zip(config.names, config.checkpoints, strict=True):
@@ -163,7 +144,9 @@ def _inspect(
             raise ValueError(
                 f"{name} holds no checkpoint-N folders. Train with --save-steps, or drop --each-step."
             )
-        with open_subject(checkpoint, documents, needs=needs, **common) as subject:
+        with open_subject(
+            checkpoint, documents, needs=least_need(config.analyses), **vars(settings)
+        ) as subject:
             if not contexts and subject.is_causal and processes()[0] == 0:
                 density = measure_density(iter_windows(subject.documents, subject.tokenizer, subject.context))
                 print(describe_corpus(subject.documents, subject.tokenizer.rules, density), flush=True)
@@ -184,27 +167,28 @@ def _inspect(
     return min(contexts), is_hrope, hashes
 
 
-def _fitting(analyses: list[str], is_hrope: bool, all_are_hrope: bool) -> list[str]:
+def _fitting(selection: Selection, is_hrope: bool, all_are_hrope: bool) -> Selection:
     left_out = _TEXT_EDITS if all_are_hrope else () if is_hrope else _NEED_COORDINATES
-    return [name for name in analyses if name not in left_out]
+    return dataclasses.replace(selection, names=[name for name in selection.names if name not in left_out])
 
 
 def _measure_all(
-    config: AnalyzeConfig, documents: Any, keywords: dict[str, Any], analyses: list[list[str]], work: Path
+    config: AnalyzeConfig, documents: Dataset, selections: list[Selection], work: Path
 ) -> Results:
     assert config.names is not None
     corpus = public_name(config.data) if isinstance(config.data, str | os.PathLike) else "corpus"
     results = Results(seeds=[config.seed])
     for index, (name, checkpoint) in enumerate(zip(config.names, config.checkpoints, strict=True)):
         if processes()[0] == 0:
-            print(f"[{index + 1}/{len(config.names)}] {name}: {', '.join(analyses[index])}", flush=True)
+            print(
+                f"[{index + 1}/{len(config.names)}] {name}: {', '.join(selections[index].names)}", flush=True
+            )
         run = Run(corpus=corpus, model=name, training=_training_record(checkpoint))
-        own = {**keywords, "analyses": analyses[index]}
-        own = without_corpus_analyses(own) if index else own
+        own = selections[index].of_model() if index else selections[index]
         measured = measure(checkpoint, documents, work / str(index), run, own)
         results.runs += measured.runs
-        if config.each_step:
-            results.runs += measure_steps(Path(checkpoint), documents, work / str(index), run, keywords)
+        if config.each_step and _is_folder(checkpoint):
+            results.runs += measure_steps(Path(checkpoint), documents, work / str(index), run, own)
         results.corpora = results.corpora or {corpus: next(iter(measured.corpora.values()))}
     # A corpus that was renamed before a resume is still one corpus.
     results.runs = [dataclasses.replace(run, corpus=corpus) for run in results.runs]
@@ -212,7 +196,7 @@ def _measure_all(
     return results
 
 
-def _names(checkpoints: list[Any]) -> list[str]:
+def _names(checkpoints: list[Checkpoint]) -> list[str]:
     """A Hub name as it is, and a folder by the end of its path: as much as tells it from the others."""
     paths = {index: Path(c).resolve().parts[1:] for index, c in enumerate(checkpoints) if _is_folder(c)}
     names = []
@@ -235,12 +219,12 @@ def _names(checkpoints: list[Any]) -> list[str]:
     return [name if counts[name] == 1 else f"{name} ({index + 1})" for index, name in enumerate(names)]
 
 
-def _is_folder(checkpoint: Any) -> bool:
+def _is_folder(checkpoint: Checkpoint) -> TypeGuard[StrPath]:
     return isinstance(checkpoint, str | os.PathLike) and checkpoint != "" and Path(checkpoint).is_dir()
 
 
-def _training_record(checkpoint: Any) -> dict[str, Any] | None:
-    path = Path(checkpoint, _TRAINING_RECORD) if _is_folder(checkpoint) else None
+def _training_record(checkpoint: Checkpoint) -> Record | None:
+    path = Path(checkpoint, RECORD_FILE) if _is_folder(checkpoint) else None
     # Another tool may have left a file of the same name.
     with suppress(ValueError):
         if path and path.is_file() and "record_version" in (record := read_json(path)):

@@ -6,7 +6,7 @@ from typing import Any
 
 from hrope_hf import StudyConfig, convert, load_corpus, run_study
 from hrope_hf.analyze import AnalyzeConfig, run_analysis
-from hrope_hf.study.config import PRESETS
+from hrope_hf.study.presets import PRESETS
 
 CORPORA = ("code", "wikitext2", "web")
 PAIR = ("hrope_axial", "rand_axial")

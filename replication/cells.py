@@ -1,9 +1,10 @@
 """Numbers and tables in Markdown."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from hrope_hf.results.base import NOT_IDENTIFIABLE, Interval
+from hrope_hf.analysis import DepthResult, EditResult, GapResult, ShuffleResult
+from hrope_hf.results.estimates import NOT_IDENTIFIABLE, Estimate
+from hrope_hf.results.intervals import Interval
 
 CORPUS_NAMES = {"code": "Code", "wikitext2": "WikiText-2", "web": "Web"}
 _FIGURES = ("depth", "effect", "gap", "change", "value")
@@ -21,7 +22,9 @@ def number(value: float | None, interval: Interval | None = None, spec: str = "+
     return show(value) if interval is None else f"{show(value)} [{show(interval[0])}, {show(interval[1])}]"
 
 
-def estimate(result: Any, spec: str = "+.3f") -> str:
+def estimate(
+    result: DepthResult | EditResult | GapResult | ShuffleResult | Estimate, spec: str = "+.3f"
+) -> str:
     """A result's main figure and its interval."""
     # A shuffle has a depth too, but its interval belongs to the change.
     name = "change" if hasattr(result, "change") else next(n for n in _FIGURES if hasattr(result, n))

@@ -113,7 +113,7 @@ def _across_corpora(arms: Arms) -> Iterator[Claim]:
     )
 
     order = [hrope[corpus] for corpus in deepest_first(arms)]
-    statistics = [arm.record.results["corpus_statistics"].statistics for arm in order]
+    statistics = [arm.statistics for arm in order]
     separating = sum(
         bool(against_depth([found[name] for found in statistics])[1].value) for name in STATISTICS
     )

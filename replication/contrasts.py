@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from hrope_hf.analysis import GapResult, SpreadResult
-from hrope_hf.report.blocks import Estimate
+from hrope_hf.report.blocks import Number
 from hrope_hf.results.comparisons import gap_of_samples, spread_of_samples
-from hrope_hf.results.depth import effect_sample
+from hrope_hf.results.effects import effect_sample
 from hrope_hf.results.intervals import DRAWS, draw_weights, interval, mean_and_interval
 
 from .saved import Saved, draw_seed
@@ -23,18 +23,18 @@ def depth_gap(a: Saved, b: Saved, name: str = "depth") -> GapResult:
     return gap_of_samples(first, second, ks, a[name].documents)
 
 
-def corpus_gap(a: Saved, b: Saved) -> Estimate:
+def corpus_gap(a: Saved, b: Saved) -> Number:
     """The depth on one corpus minus that on another. Their draws are independent."""
     gap = gap_of_samples(a.draws["depth"].min(2), b.draws["depth"].min(2), (), 0)
-    return Estimate(gap.gap, gap.interval)
+    return Number(gap.gap, gap.interval)
 
 
-def change_of_gap(after: Pair, before: Pair, name: str) -> Estimate:
+def change_of_gap(after: Pair, before: Pair, name: str) -> Number:
     """One pair's gap minus another's, on one corpus."""
     samples = _depths((*after, *before), name)[1]
     a, b, c, d = (sample.mean(0) for sample in samples)
     changes = (a - b) - (c - d)
-    return Estimate(float(changes[0]), interval(changes, [sample[:, 0] for sample in samples]))
+    return Number(float(changes[0]), interval(changes, [sample[:, 0] for sample in samples]))
 
 
 def depth_spread(pairs: Mapping[str, Pair], name: str = "depth") -> SpreadResult:
@@ -63,9 +63,9 @@ def loss_gap(a: Saved, b: Saved, ids: str | None = None) -> GapResult:
     return gap_of_samples(first, second, (), a["substitute"].documents)
 
 
-def loss_step(arm: Saved, low: str, high: str) -> Estimate:
+def loss_step(arm: Saved, low: str, high: str) -> Number:
     """One model's loss under the ids `high`, minus that under `low`."""
-    return Estimate(*mean_and_interval(_losses(arm, high) - _losses(arm, low)))
+    return Number(*mean_and_interval(_losses(arm, high) - _losses(arm, low)))
 
 
 def _losses(arm: Saved, ids: str) -> np.ndarray:

@@ -6,36 +6,33 @@ their bootstrap draws, which is all that a paired comparison of two arms needs.
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from safetensors import numpy as safetensors
 
 from hrope_hf.analysis import (
+    CorpusRecord,
     DepthResult,
-    EditResult,
+    Result,
     Results,
     ShuffleResult,
-    SubstitutionResult,
+    StatisticsResult,
     average,
     load_results,
 )
-from hrope_hf.analysis.paragraphs.substitution import average_substitutions
 from hrope_hf.core.safe_writes import write_atomically
-from hrope_hf.results.curves import curves
+from hrope_hf.core.types import Record
+from hrope_hf.results.curves import curve_sample
+from hrope_hf.results.estimates import Estimate
 from hrope_hf.results.intervals import DRAWS, draw_weights
-from hrope_hf.results.shuffle import average_shuffles, change_sample
+from hrope_hf.results.seeds import DocumentResult
+from hrope_hf.results.shuffle import change_sample
 
 from .arms import CORPORA, Arm
 
 RESULTS = Path(__file__).parent / "results"
 DRAWS_FILE = "draws.safetensors"
-_AVERAGES: dict[type, Any] = {
-    DepthResult: average,
-    EditResult: average,
-    ShuffleResult: average_shuffles,
-    SubstitutionResult: average_substitutions,
-}
 
 
 @dataclass(frozen=True)
@@ -46,18 +43,22 @@ class Saved:
     results: Results
     draws: dict[str, np.ndarray]  # by result: [seeds, 1 + draws], and for a depth the points of its curve
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Any:  # noqa: ANN401  The name decides the type.
         return self.results.runs[0].results[name]
 
     @property
-    def record(self) -> Any:
+    def record(self) -> CorpusRecord:
         """The corpus's hash, size and statistics."""
         return next(iter(self.results.corpora.values()))
 
     @property
-    def training(self) -> Any:
+    def statistics(self) -> dict[str, Estimate]:
+        return cast(StatisticsResult, self.record.results["corpus_statistics"]).statistics
+
+    @property
+    def training(self) -> Record:
         """The first seed's training record."""
-        return self.results.runs[0].training
+        return self.results.runs[0].training or {}
 
 
 def draw_seed(corpus: str) -> tuple[int, int]:
@@ -67,10 +68,11 @@ def draw_seed(corpus: str) -> tuple[int, int]:
 
 def save_arm(arm: Arm, study: Results, root: Path = RESULTS) -> None:
     """Write `root/<arm>`, from the results of the arm's study."""
-    averages: dict[str, Any] = {}
+    averages: dict[str, Result] = {}
     draws: dict[str, np.ndarray] = {}
     for name, first in study.runs[0].results.items():
-        result = _AVERAGES[type(first)](study.select(name)) if type(first) in _AVERAGES else first
+        seeds = [seed for seed in study.select(name) if isinstance(seed, DocumentResult)]
+        result = average(seeds) if seeds else first
         if isinstance(result, DepthResult):
             if result.depth is not None:
                 draws[name] = _curve_draws(result, arm.corpus)
@@ -94,5 +96,5 @@ def load_arm(arm: Arm, root: Path = RESULTS) -> Saved:
 
 def _curve_draws(result: DepthResult, corpus: str) -> np.ndarray:
     weights = draw_weights(result.documents, DRAWS, draw_seed(corpus))
-    seeds = [curves(sums, weights, [result.baseline])[result.baseline] for sums in result.sums]
+    seeds = [curve_sample(sums, weights, result.baseline) for sums in result.sums]
     return np.ascontiguousarray(np.stack(seeds)[..., list(result.curve)], np.float32)

@@ -113,9 +113,7 @@ def against_hrope(arms: Arms) -> str:
 def statistics(arms: Arms) -> str:
     order, rows = deepest_first(arms), []
     for name, meaning in STATISTICS.items():
-        found = [
-            pair(arms, corpus)[0].record.results["corpus_statistics"].statistics[name] for corpus in order
-        ]
+        found = [pair(arms, corpus)[0].statistics[name] for corpus in order]
         spec = ".1f" if name.endswith(("_length", "_life")) else ".3f"
         direction, separates = against_depth(found)
         cells = [estimate(one, spec) for one in found]
@@ -141,7 +139,7 @@ def nested(arms: Arms) -> str:
     ]
     for title, name in (("Gap, own labels", "depth"), ("Gap, the text's labels", "depth_text")):
         gaps = depth_gap(*running, name), depth_gap(*restarted, name), change_of_gap(restarted, running, name)
-        rows.append([title, *map(estimate, gaps)])
+        rows.append([title, *(estimate(gap) for gap in gaps)])
     old, new = running[0], restarted[0]
     rows += [[f"hRoPE's {name}", estimate(old[name]), estimate(new[name]), ""] for name in ("merge", "split")]
     rows.append(["hRoPE's loss", _loss(old), _loss(new), estimate(loss_gap(new, old))])

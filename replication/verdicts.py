@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from hrope_hf.analysis import DepthResult
-from hrope_hf.results.base import Interval
+from hrope_hf.results.intervals import Interval
 
 REPRODUCED, NOT_REPRODUCED, UNRESOLVED = "reproduced", "not reproduced", "unresolved"
 

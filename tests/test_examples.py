@@ -11,6 +11,7 @@ from hub_stand_in import Hub
 from huggingface_hub import ModelCard, snapshot_download
 from safetensors.torch import load_file
 from support import TINY_RUN, run_python, tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hrope_hf import load_corpus
 
@@ -40,13 +41,26 @@ def checkpoint(tokenizer, tmp_path_factory):
 
 
 def test_train(corpus, tmp_path):
-    assert "import os" in run_python(
-        EXAMPLES / "train.py", "--data", corpus, "--out", tmp_path, "--max-steps", 2
-    )
+    printed = run_python(EXAMPLES / "train.py", "--data", corpus, "--out", tmp_path, "--max-steps", 2)
+    record = json.loads((tmp_path / "training.json").read_text())
+    assert (record["variant"], record["train_history"][-1]["step"]) == ("hrope_axial", 2)
+    assert printed.endswith(continuation(tmp_path, "import os\n\n\ndef ", max_new_tokens=30)[0] + "\n")
+
+
+def continuation(folder, text, paragraph_starts=None, **options):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer.encode_structured(text, paragraph_starts, return_tensors="pt")
+    return tokenizer.batch_decode(AutoModelForCausalLM.from_pretrained(folder).generate(**inputs, **options))
 
 
 def test_generate(checkpoint):
-    assert run_python(EXAMPLES / "generate.py", checkpoint).count("The river rose all night.") == 2
+    text = "The river rose all night. By morning"
+    (one,), (two,) = (
+        continuation(checkpoint, text, starts, max_new_tokens=20, num_beams=2) for starts in (None, [0, 26])
+    )
+    assert one != two
+    printed = run_python(EXAMPLES / "generate.py", checkpoint)
+    assert printed.splitlines() == [f"One paragraph: {one!r}", f"Two paragraphs: {two!r}"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--sft"]])

@@ -1,13 +1,15 @@
 """Measure how a model's attention treats paragraphs. docs/analysis.md is the guide."""
 
-from hrope_hf.results.base import Result
-from hrope_hf.results.comparisons import average, compare, spread
-from hrope_hf.results.depth import estimate_depth
-from hrope_hf.results.effects import DepthResult, EditResult, GapResult, Skipped, SpreadResult
+from hrope_hf.core.discovery import import_modules
+from hrope_hf.results.base import Result, Skipped
+from hrope_hf.results.comparisons import GapResult, SpreadResult, average, compare, compare_shuffles, spread
+from hrope_hf.results.depth import DepthResult, estimate_depth
+from hrope_hf.results.effects import EditResult
 from hrope_hf.results.results_file import CorpusRecord, Results, Run, load_results
-from hrope_hf.results.shuffle import ShuffleResult, compare_shuffles
+from hrope_hf.results.shuffle import ShuffleResult
 from hrope_hf.results.summary import Comparison, Summary, summarize
 
+from .errors import NotApplicable
 from .paragraphs.corpus_statistics import StatisticsResult, corpus_statistics
 from .paragraphs.depth import compression_depth
 from .paragraphs.edits import fake_merge, fake_split
@@ -23,12 +25,15 @@ from .paths.edit_deflection import edit_deflection
 from .paths.landscape import landscape
 from .paths.metric import effective_metric
 from .probes.attention import mean_attention
-from .registry import ANALYSES
+from .registry import ANALYSES, register_analysis
 from .spectra.frequencies import well_by_frequency
 from .spectra.harmonics import phase_sweep
 from .spectra.phases import rotary_phases
 from .spectra.spectrum import spectrum
+from .subject.subject import Subject
 from .suite import SuiteOutput, run_analyses
+
+import_modules(__name__)
 
 __all__ = [
     "ANALYSES",
@@ -39,6 +44,7 @@ __all__ = [
     "ExampleResult",
     "GapResult",
     "Intervention",
+    "NotApplicable",
     "PooledResult",
     "Result",
     "Results",
@@ -47,6 +53,7 @@ __all__ = [
     "Skipped",
     "SpreadResult",
     "StatisticsResult",
+    "Subject",
     "SubstitutionResult",
     "SuiteOutput",
     "Summary",
@@ -68,6 +75,7 @@ __all__ = [
     "paragraph_shuffle",
     "phase_sweep",
     "pooled_attention",
+    "register_analysis",
     "rotary_phases",
     "run_analyses",
     "single_example",

@@ -1,71 +1,86 @@
-"""The table of named analyses."""
+"""The named analyses, which `run_analyses`, `hrope analyze` and studies choose from."""
 
-import importlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TypeVar, get_args
+
+from hrope_hf.core.options import check_among
+from hrope_hf.core.types import Fields
+from hrope_hf.results.base import Result
+
+from .subject.subject import Needs, Subject
+
+Measure = Callable[..., Result | Mapping[str, Result]]
+Declared = TypeVar("Declared", bound=Measure)
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """Where a named analysis lives, and what it needs of the model.
+    """What `register_analysis` declared."""
 
-    `function(subject, **options)` takes a `loading.Subject` and returns `{result name: Result}`. It raises
-    `loading.NotApplicable` for a model that it can't measure. `needs` is "backbone" (a causal model, with or
-    without its head), "head" (a causal model that gives a loss) or "encoder" (any model, causal or not).
+    measure: Measure
+    names: tuple[str, ...]
+    needs: Needs
+    of_corpus: bool
+
+    @property
+    def help(self) -> str:
+        return (inspect.getdoc(self.measure) or "").partition("\n")[0]
+
+    @property
+    def options(self) -> list[str]:
+        parameters = inspect.signature(self.measure).parameters.values()
+        return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+    def run(self, subject: Subject, names: Sequence[str], options: Fields) -> Mapping[str, Result]:
+        subject.require(self.needs)
+        found = self.measure(subject, *([names] if len(self.names) > 1 else []), **options)
+        return {names[0]: found} if isinstance(found, Result) else found
+
+
+ANALYSES: dict[str, Analysis] = {}
+
+
+def register_analysis(
+    *names: str, needs: Needs = "backbone", of_corpus: bool = False
+) -> Callable[[Declared], Declared]:
+    """Make `function(subject, *, option=default, ...)` an analysis that can be asked for by name.
+
+    It returns a `Result`, or several by name. It may raise `NotApplicable` for a model that it can't measure.
+
+    Args:
+        names: Several are for analyses that share their passes. The function's second argument is then the
+            names that were asked for with the same options.
+        needs: A causal "backbone", a causal model with its "head", or any model, even an "encoder".
+        of_corpus: It reads no model, so it is run once for each corpus.
     """
+    check_among("needs", needs, get_args(Needs))
 
-    module: str
-    function: str
-    help: str
-    needs: Literal["backbone", "head", "encoder"] = "backbone"
+    def register(measure: Declared) -> Declared:
+        for name in names:
+            # A notebook's cell may be run twice.
+            if name in ANALYSES and ANALYSES[name].measure.__module__ != measure.__module__:
+                raise ValueError(f"There is already an analysis called {name!r}. Choose another name.")
+            ANALYSES[name] = Analysis(measure, names, needs, of_corpus)
+        return measure
 
-    def load(self) -> Callable[..., dict[str, Any]]:
-        return getattr(importlib.import_module(f".{self.module}", __package__), self.function)
-
-
-ANALYSES: dict[str, Analysis] = {
-    "depth": Analysis(
-        "paragraphs.depth", "run_depth", "the compression curve, on the model's labels and the text's"
-    ),
-    "merge": Analysis("paragraphs.edits", "run_merge", "attention under a fake merge of two paragraphs"),
-    "split": Analysis("paragraphs.edits", "run_split", "attention under a fake split of a paragraph"),
-    "pooled": Analysis("paragraphs.pooled", "run_pooled", "attention pooled by paragraph"),
-    "text_merge": Analysis(
-        "paragraphs.text_edits", "run_text_merge", "attention when a separator becomes a space"
-    ),
-    "text_split": Analysis(
-        "paragraphs.text_edits", "run_text_split", "attention when a space becomes a separator"
-    ),
-    "shuffle": Analysis("paragraphs.shuffle", "run_shuffle", "the change in depth under shuffled paragraphs"),
-    "corpus_statistics": Analysis(
-        "paragraphs.corpus_statistics", "run_corpus_statistics", "eight statistics of the text"
-    ),
-    "example": Analysis(
-        "paragraphs.example", "run_example", "one text's attention before and after a relabelling"
-    ),
-    "substitute": Analysis(
-        "paragraphs.substitution", "run_substitute", "loss under other paragraph ids", "head"
-    ),
-    "curvature": Analysis(
-        "paths.curvature", "run_curvature", "how tokens' paths through the layers bend", "encoder"
-    ),
-    "landscape": Analysis("paths.landscape", "run_landscape", "one paragraph's turning angles", "encoder"),
-    "metric": Analysis("paths.metric", "run_metric", "each head's effective metric", "encoder"),
-    "deflection": Analysis(
-        "paths.deflection", "run_deflection", "how a cue moves an ambiguous word", "encoder"
-    ),
-    "edit_deflection": Analysis(
-        "paths.edit_deflection", "run_edit_deflection", "how a fake edit moves paths"
-    ),
-    "spectrum": Analysis("spectra.spectrum", "run_spectrum", "each head's attention spectrum", "encoder"),
-    "phases": Analysis("spectra.phases", "run_phases", "logits by rotary pair, and alignment", "encoder"),
-    "harmonics": Analysis("spectra.harmonics", "run_harmonics", "harmonics under a phase sweep", "encoder"),
-    "frequencies": Analysis("spectra.frequencies", "run_frequencies", "each paragraph pair's part in U(k)"),
-}
+    return register
 
 
-def import_analyses() -> None:
-    """Import every analysis, so that its result types are known."""
-    for analysis in ANALYSES.values():
-        analysis.load()
+def check_analyses(names: Iterable[str], options: Mapping[str, Fields]) -> None:
+    """Refuse an unknown analysis, and an option that its analysis lacks."""
+    for name in (*names, *options):
+        check_among("analysis", name, ANALYSES)
+    for name, given in options.items():
+        known = ANALYSES[name].options
+        if not isinstance(given, Mapping) or not set(given) <= set(known):
+            raise ValueError(
+                f"The options of {name} are {given!r}. Give a mapping with any of: "
+                f"{', '.join(known) or 'nothing'}."
+            )
+
+
+def least_need(names: Iterable[str]) -> Needs:
+    """A model that is not causal is an error, and not a page of skips, unless something can measure it."""
+    return "encoder" if any(ANALYSES[name].needs == "encoder" for name in names) else "backbone"

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
-from hrope_hf.results.base import Result
-from hrope_hf.results.effects import Skipped
+from hrope_hf.core.types import Checkpoint, Fields
+from hrope_hf.data.sources import Source
+from hrope_hf.results.base import Result, Skipped
 from hrope_hf.results.results_file import CorpusRecord
 
-from .registry import ANALYSES
+from .errors import NotApplicable
+from .registry import ANALYSES, check_analyses, least_need
 from .subject.settings import Options
-from .subject.subject import NotApplicable, open_subject
+from .subject.subject import open_subject
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +26,11 @@ class SuiteOutput:
 
 
 def run_analyses(
-    checkpoint: Any,
-    corpus: Any,
+    checkpoint: Checkpoint,
+    corpus: Source,
     analyses: Sequence[str] = ("depth", "merge", "split"),
     *,
-    options: Mapping[str, Mapping[str, Any]] | None = None,
+    options: Mapping[str, Fields] | None = None,
     **common: Unpack[Options],
 ) -> SuiteOutput:
     """Run the analyses named in `ANALYSES`. One that doesn't apply to the model gives a `Skipped` result.
@@ -40,22 +42,20 @@ def run_analyses(
     """
     names = [analyses] if isinstance(analyses, str) else list(dict.fromkeys(analyses))
     options = options or {}
-    if unknown := [name for name in (*names, *options) if name not in ANALYSES]:
-        raise ValueError(f"Unknown analysis {unknown[0]!r}. Choose from {', '.join(ANALYSES)}.")
+    check_analyses(names, options)
     if not names:
         raise ValueError(f"No analysis was named. Choose from {', '.join(ANALYSES)}.")
 
-    # A model that is not causal is an error, and not a page of skips, unless something can measure it.
-    needs = "encoder" if any(ANALYSES[name].needs == "encoder" for name in names) else "backbone"
     results: dict[str, Result] = {}
-    with open_subject(checkpoint, corpus, needs=needs, **common) as subject:
-        subject.requested = {name: options.get(name, {}) for name in names}
-        for name in names:
+    with open_subject(checkpoint, corpus, needs=least_need(names), **common) as subject:
+        while names:
+            analysis, own = ANALYSES[names[0]], options.get(names[0], {})
+            together = [name for name in names if name in analysis.names and options.get(name, {}) == own]
+            names = [name for name in names if name not in together]
             try:
-                subject.require(ANALYSES[name].needs)
-                results |= ANALYSES[name].load()(subject, **subject.requested[name])
+                results |= analysis.run(subject, together, own)
             except NotApplicable as error:
-                results[name] = Skipped(reason=str(error))
+                results |= dict.fromkeys(together, Skipped(reason=str(error)))
         variant = subject.model.config.variant_name if subject.is_hrope else None
         return SuiteOutput(
             results=results, corpus=subject.corpus_record(), variant=variant, context=subject.context

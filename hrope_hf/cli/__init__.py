@@ -1,51 +1,23 @@
-"""From a command's arguments to its config dataclass, and from an error to a message."""
+"""The commands, one module each, and the way from an error to a message."""
 
-import argparse
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers.utils import logging
 
-from .flags import build_parser, make_config
-
-# command: (module, its config dataclass, its function)
-COMMANDS = {
-    "study": (".study", "StudyConfig", "run_study"),
-    "train": (".training", "TrainConfig", "train"),
-    "analyze": (".analyze", "AnalyzeConfig", "run_analysis"),
-    "convert": (".convert", "ConvertConfig", "run_conversion"),
-    "segment": (".cli.segment", "SegmentConfig", "segment"),
-    "publish": (".publish", "PublishConfig", "publish"),
-}
 USER_ERRORS = (ValueError, OSError, StrictDataclassError, SafetensorError)
 
 
 def run_command(command: str, arguments: Sequence[str]) -> int:
     """Run a command and return its exit status. Set HROPE_DEBUG=1 to see an error's traceback."""
-    module_name, config_name, function_name = COMMANDS[command]
-    module = import_module(module_name, "hrope_hf")
-    config_class = getattr(module, config_name)
-    parser = build_parser(config_class, f"hrope {command}")
-    if command == "train":
-        parser.epilog = (
-            "Any flag of transformers' Trainer works too, such as --bf16 or --gradient_checkpointing."
-        )
-    flags, rest = parser.parse_known_args(arguments)
-    if rest and command != "train":
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:
-        flags.trainer = {**getattr(flags, "trainer", {}), **_trainer_flags(parser, rest)}
+    module = import_module(f".{command}", __name__)
 
-    if command in ("train", "study"):
-        import_module(".training.memory", "hrope_hf").keep_freed_memory()
-
-    def show_warning(message: Any, *details: Any, **more: Any) -> None:
+    def show_warning(message: Warning | str, *details: object, **more: object) -> None:
         print(f"hrope {command}: warning: {message}", file=sys.stderr)
 
     # Bars for loading and saving weights would drown the command's own output.
@@ -54,7 +26,7 @@ def run_command(command: str, arguments: Sequence[str]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
-            getattr(module, function_name)(make_config(config_class, vars(flags)))
+            module.main(arguments)
     except KeyboardInterrupt:
         print(f"\nhrope {command}: interrupted", file=sys.stderr)
         return 130
@@ -73,15 +45,3 @@ def run_command(command: str, arguments: Sequence[str]) -> int:
         if bars:
             logging.enable_progress_bar()
     return 0
-
-
-def _trainer_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> dict[str, Any]:
-    """The TrainingArguments that these flags name, and none of the defaults."""
-    from transformers import HfArgumentParser, TrainingArguments
-
-    trainer_parser = HfArgumentParser(
-        TrainingArguments, allow_abbrev=False, prog=parser.prog, usage=parser.usage
-    )
-    for action in trainer_parser._actions:
-        action.default = argparse.SUPPRESS
-    return vars(trainer_parser.parse_args(arguments))

@@ -6,10 +6,15 @@ import inspect
 import re
 import types
 import typing
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import yaml
+
+from hrope_hf.core.types import Record
+
+Config = TypeVar("Config")
 
 SCALARS = (bool, int, float, str)
 
@@ -23,22 +28,31 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _kind(hint: Any) -> tuple[Any, Any]:
-    """The container of a field (list, dict or None) and its scalar type (None if any will do)."""
-    if typing.get_origin(hint) in (typing.Union, types.UnionType):
-        hint = next(option for option in typing.get_args(hint) if option is not type(None))
+def _kind(hint: object) -> tuple[type | None, type | None]:
+    """The container of a field (list, dict or None) and its scalar type (None if a file may give several)."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is None:
-        return None, hint if hint in SCALARS else None
-    item = _kind(arguments[-1] if len(arguments) == 2 and arguments[1] is not ... else arguments[0])[1]
-    return (dict if issubclass(origin, typing.Mapping) else list), item
+    if origin in (typing.Union, types.UnionType):
+        kinds = {_kind(choice) for choice in arguments} - {(None, None)}
+        return kinds.pop() if len(kinds) == 1 else (None, None)
+    if origin is typing.Literal:
+        return None, str
+    if origin in (list, tuple, dict, Sequence, Mapping):
+        is_mapping = origin in (dict, Mapping)
+        return dict if is_mapping else list, _kind(arguments[is_mapping])[1]
+    return None, next((scalar for scalar in SCALARS if scalar is hint), None)
 
 
 class _ExtendList(argparse.Action):
     """Takes `a b`, `a,b` and a repeated flag alike."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        parts = [part for value in values for part in value.split(",") if part]
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        parts = [part for value in cast(list[str], values) for part in value.split(",") if part]
         try:
             items = [self.const(part) for part in parts]
         except ValueError:
@@ -51,13 +65,19 @@ class _ExtendList(argparse.Action):
 class _AddPair(argparse.Action):
     """Takes a repeatable NAME=VALUE."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
         pairs = getattr(namespace, self.dest, {})
-        name, equals, value = values.partition("=")
+        name, equals, value = str(values).partition("=")
         if not equals and self.dest == "data":
             name, value = (
-                re.sub(r"[^\w-]+", "-", Path(values).name.split(".")[0]).strip("-") or "corpus",
-                values,
+                re.sub(r"[^\w-]+", "-", Path(name).name.split(".")[0]).strip("-") or "corpus",
+                name,
             )
         elif not equals or not name:
             raise argparse.ArgumentError(self, f"expected NAME=VALUE, got {values!r}")
@@ -69,6 +89,12 @@ class _AddPair(argparse.Action):
             except yaml.YAMLError:
                 raise argparse.ArgumentError(self, f"can't read the value of {name!r}; quote it") from None
         setattr(namespace, self.dest, {**pairs, name: value})
+
+
+def parse_config(config_class: type[Config], command: str, arguments: Sequence[str]) -> Config:
+    return make_config(
+        config_class, vars(build_parser(config_class, f"hrope {command}").parse_args(arguments))
+    )
 
 
 def build_parser(config_class: type, prog: str) -> argparse.ArgumentParser:
@@ -83,7 +109,7 @@ def build_parser(config_class: type, prog: str) -> argparse.ArgumentParser:
     usage = []
     for item in dataclasses.fields(config_class):
         container, scalar = _kind(hints[item.name])
-        options: dict[str, Any] = {"help": item.metadata.get("help", "").replace("%", "%%")}
+        options: Record = {"help": item.metadata.get("help", "").replace("%", "%%")}
         flag = item.metadata.get("flag", "--" + item.name.replace("_", "-"))
         if item.metadata.get("positional"):
             parser.add_argument(
@@ -115,7 +141,7 @@ def _is_required(item: dataclasses.Field) -> bool:
     return item.default is dataclasses.MISSING and item.default_factory is dataclasses.MISSING
 
 
-def make_config(config_class: type, flags: dict[str, Any]) -> Any:
+def make_config(config_class: type[Config], flags: Record) -> Config:
     """The config that the parsed flags and their `--config` file describe."""
     flags = {name: value for name, value in flags.items() if value != []}
     path = flags.pop("config_file", None)
@@ -123,7 +149,7 @@ def make_config(config_class: type, flags: dict[str, Any]) -> Any:
     for name, value in flags.items():
         merge = isinstance(value, dict) and name != "data"
         values[name] = {**values.get(name, {}), **value} if merge else value
-    for item in dataclasses.fields(config_class):
+    for item in dataclasses.fields(cast(type, config_class)):
         if _is_required(item) and item.name not in values:
             name = (
                 item.name.upper() if item.metadata.get("positional") else "--" + item.name.replace("_", "-")
@@ -132,7 +158,7 @@ def make_config(config_class: type, flags: dict[str, Any]) -> Any:
     return config_class(**values)
 
 
-def _read_file(path: Path, config_class: type) -> dict[str, Any]:
+def _read_file(path: Path, config_class: type) -> Record:
     try:
         values = yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:
@@ -152,5 +178,5 @@ def _read_file(path: Path, config_class: type) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _is_a(value: Any, scalar: Any) -> bool:
+def _is_a(value: object, scalar: type | None) -> bool:
     return scalar is None or type(value) is scalar or (scalar is float and type(value) is int)

@@ -2,19 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer
 
+from hrope_hf.core.types import Fields
 from hrope_hf.data import choose_rules, load_corpus
+from hrope_hf.data.options import TextOptions
 from hrope_hf.model.segmenter import PARAGRAPH, SENTENCE, Segmenter
 from hrope_hf.model.segmenter_bytes import build_machine
 from hrope_hf.model.segmenter_offsets import character_offsets, first_visible, token_spans
+from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
+
+from .flags import parse_config
 
 SCHEMA_VERSION = 1
 
@@ -23,11 +27,11 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\
 
 
 @dataclass
-class SegmentConfig:
+class SegmentConfig(TextOptions):
     """Show the paragraphs and sentences that the rules find."""
 
     file: str = field(metadata={"help": "a file, or any other source that --data takes", "positional": True})
-    rules: str | None = field(
+    rules: Rules | None = field(
         default=None,
         metadata={"help": "prose, lines or code (default: a checkpoint's own, or else chosen from the text)"},
     )
@@ -38,13 +42,16 @@ class SegmentConfig:
     json: bool = field(
         default=False, metadata={"help": "print each text with its boundaries' offsets, as JSON"}
     )
-    text_column: str | None = field(default=None, metadata={"help": "the column that holds the text"})
     max_documents: int | None = field(default=None, metadata={"help": "stop after this many documents"})
+
+
+def main(arguments: Sequence[str]) -> None:
+    segment(parse_config(SegmentConfig, "segment", arguments))
 
 
 def segment(config: SegmentConfig) -> None:
     """Print what the rules find in each document. Any boundaries that the source brings are ignored."""
-    documents = load_corpus(config.file, text_column=config.text_column, max_documents=config.max_documents)
+    documents = load_corpus(config.file, **config.reading(), max_documents=config.max_documents)
     source = (
         AutoTokenizer.from_pretrained(config.tokenizer, trust_remote_code=False) if config.tokenizer else None
     )
@@ -97,7 +104,7 @@ def _by_tokens(texts: Iterator[str], tokenizer: HRopeTokenizer) -> Iterator[dict
         }
 
 
-def _lines(document: dict[str, Any]) -> Iterator[str]:
+def _lines(document: Fields) -> Iterator[str]:
     """Yield a heading, then one line for each sentence with its ids."""
     text, paragraph_starts = document["text"], set(document["paragraph_starts"])
     yield f"== {_printable(document['id'])}"

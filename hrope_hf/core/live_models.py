@@ -1,5 +1,6 @@
 """Look into a model that the caller holds, and leave it as it was found."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -63,3 +64,13 @@ def is_causal(model: PreTrainedModel) -> bool:
     change = (states[0] - states[1]).norm(dim=-1)
     # Well above rounding, and well below what even an untrained encoder shows.
     return not bool(change[:2].max() > torch.finfo(model.dtype).eps ** 0.6 * states[0, :2].norm())
+
+
+def model_hash(model: PreTrainedModel) -> str:
+    """Of the config and a thin sample of every tensor: any training changes it, and it is quick."""
+    config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+    digest = hashlib.sha256(repr(sorted(config.items())).encode())
+    for tensor in model.state_dict().values():
+        if not tensor.is_meta:
+            digest.update(tensor.flatten()[:: tensor.numel() // 1000 + 1].cpu().double().numpy().tobytes())
+    return digest.hexdigest()[:16]

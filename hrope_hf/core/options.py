@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 
-def option(help: str, default: object = None, *, least: int | None = None, **metadata: object) -> Any:
+def option(help: str, default: object = None, *, least: int | None = None, **metadata: object) -> Any:  # noqa: ANN401
     """A dataclass field that is also a flag and a key of the config file.
 
     Args:
         least: Makes it a whole number of at least this, for `check_options`.
-        metadata: `flag=` renames the flag, and `alias=` adds a second name.
+        metadata: `flag=` renames the flag, and `alias=` adds a second name. `recorded=False` is for a setting
+            that changes how the work is done, and not what comes of it.
     """
     return dataclasses.field(default=default, metadata={"help": help, "least": least, **metadata})
 
@@ -33,6 +34,12 @@ def check_options(config: "DataclassInstance") -> None:
 def fields_of(config: object, part: "type[DataclassInstance]") -> Record:
     """The values that `config` has for the fields of `part`, one of the dataclasses that it is made of."""
     return {item.name: getattr(config, item.name) for item in dataclasses.fields(part)}
+
+
+def recorded_fields(config: "DataclassInstance") -> Record:
+    """The settings that decide the results."""
+    items = [item for item in dataclasses.fields(config) if item.metadata.get("recorded", True)]
+    return {item.name: getattr(config, item.name) for item in items}
 
 
 def check_among(name: str, value: object, choices: Collection[str]) -> None:

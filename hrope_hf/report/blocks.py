@@ -8,18 +8,15 @@ from typing import ClassVar
 
 from matplotlib.figure import Figure
 
-from hrope_hf.results.base import NOT_IDENTIFIABLE, Interval
+from hrope_hf.results.estimates import NOT_IDENTIFIABLE, Estimate
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """A table cell: a figure with its interval, or why there is none. `spec` is its format."""
+class Number(Estimate):
+    """An estimate as a table cell. `spec` is its format, and `reason` may be any remark."""
 
-    value: float | None
-    interval: Interval | None = None
-    note: str | None = None
     spec: str = "+.3f"
 
     @property
@@ -43,14 +40,14 @@ class Verdict:
     """A table cell: yes, no, or not identifiable, with the reason for it."""
 
     value: bool | None
-    note: str | None = None
+    reason: str | None = None
 
     @property
     def text(self) -> str:
         return {True: "yes", False: "no", None: NOT_IDENTIFIABLE}[self.value]
 
 
-Cell = str | int | float | Estimate | Verdict | None
+Cell = str | int | float | Number | Verdict | None
 
 
 @dataclass(frozen=True)
@@ -108,15 +105,15 @@ class Section:
 def _csv_value(cell: Cell) -> object:
     if isinstance(cell, Verdict):
         return None if cell.value is None else cell.text
-    return cell.value if isinstance(cell, Estimate) else cell
+    return cell.value if isinstance(cell, Number) else cell
 
 
 def _csv_note(cell: Cell) -> str | None:
-    if not isinstance(cell, Estimate | Verdict):
+    if not isinstance(cell, Number | Verdict):
         return None
     if cell.value is not None:
-        return cell.note
-    return f"{NOT_IDENTIFIABLE}: {cell.note}" if cell.note else NOT_IDENTIFIABLE
+        return cell.reason
+    return f"{NOT_IDENTIFIABLE}: {cell.reason}" if cell.reason else NOT_IDENTIFIABLE
 
 
 def _defuse(value: object) -> object:

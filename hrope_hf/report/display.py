@@ -3,15 +3,17 @@
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from hrope_hf.analysis.paragraphs.example import ExampleResult
 from hrope_hf.results.base import Result
-from hrope_hf.results.effects import DepthResult
+from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.results_file import Results
 
 from .drawing import figure_bytes
 from .findings import Findings
 from .page import data_url, render_page
-from .registry import plotters
+from .registry import PLOTS
 from .sections.paragraphs.depth import plot_curves
+from .sections.paragraphs.example import text_view
 
 
 def plot(result: Result | Results) -> Figure:
@@ -24,7 +26,7 @@ def plot(result: Result | Results) -> Figure:
         if not findings.averaged(DepthResult):
             raise ValueError("These results have no curves. Plot one result: results.runs[0].results[name].")
         return plot_curves(findings)
-    for kind, draw in plotters().items():
+    for kind, draw in PLOTS.items():
         if isinstance(result, kind):
             return draw(result)
     if isinstance(result, Result):
@@ -43,7 +45,7 @@ def notebook_html(result: Result | Results) -> str:
         )
         return str(frame.format(render_page(result)))
     html = Markup("<p><code>{}</code></p>").format(repr(result))
-    if isinstance(result, tuple(plotters())):
+    if isinstance(result, tuple(PLOTS)):
         image = data_url(figure_bytes(plot(result), "svg"), "image/svg+xml")
         html += Markup('<img alt="{}" style="max-width:100%" src="{}">').format(result.describe(), image)
-    return str(html)
+    return str(text_view(result) + html if isinstance(result, ExampleResult) else html)

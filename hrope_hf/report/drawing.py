@@ -3,21 +3,27 @@
 import io
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
-from hrope_hf.results.base import NOT_IDENTIFIABLE
+from hrope_hf.results.estimates import NOT_IDENTIFIABLE, HeadMap
+from hrope_hf.results.intervals import Interval
 
-from .blocks import Estimate
+from .blocks import Number
 
 INK, MUTED, GRID = "#1f2933", "#616e7c", "#e4e7eb"
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers repeat the distinction.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#52606d", "#e69f00", "#56b4e9", "#7b3294")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+
+Place = TypeVar("Place", int, float)
+# Matplotlib's keywords for a line.
+Style: TypeAlias = dict[str, Any]
 
 
 class NotebookFigure(Figure):
@@ -27,7 +33,7 @@ class NotebookFigure(Figure):
         return figure_bytes(self, "png")
 
 
-def look(index: int) -> dict[str, Any]:
+def look(index: int) -> Style:
     """The colour and marker of the series numbered `index`, as keywords for `Axes.plot`."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
@@ -99,19 +105,23 @@ def say_missing(axes: Axes, reason: str | None = None) -> None:
 
 
 def draw_curve(
-    axes: Axes, curve: Mapping[Any, float], band: Mapping[Any, Any] | None, name: str, **style: Any
+    axes: Axes,
+    curve: Mapping[Place, float],
+    band: Mapping[Place, Interval | None] | None,
+    name: str,
+    **style: Any,
 ) -> None:
     """A line through `curve`, inside its band where it has one."""
     xs = sorted(curve)
     axes.plot(xs, [curve[x] for x in xs], label=plain(name), **{"linewidth": 1.8, "markersize": 4.5, **style})
-    if banded := [x for x in xs if band and band.get(x)]:
-        low, high = zip(*(band[x] for x in banded), strict=True)  # type: ignore[index]
+    if bounds := {x: ends for x in xs if band and (ends := band.get(x))}:
+        banded, (low, high) = list(bounds), zip(*bounds.values(), strict=True)
         if len(banded) == 1:
             axes.vlines(banded, low, high, color=style["color"], alpha=0.4, linewidth=4)
         axes.fill_between(banded, low, high, color=style["color"], alpha=0.15, linewidth=0)
 
 
-def draw_estimates(axes: Axes, rows: Sequence[tuple[str, Estimate, Mapping[str, Any]]]) -> None:
+def draw_estimates(axes: Axes, rows: Sequence[tuple[str, Number, Style]]) -> None:
     """A dot and its interval for each (name, estimate, look), from the top down, against a zero line."""
     axes.axvline(0, color=MUTED, linewidth=1)
     for y, (_, estimate, style) in enumerate(rows):
@@ -133,7 +143,7 @@ def draw_estimates(axes: Axes, rows: Sequence[tuple[str, Estimate, Mapping[str, 
     axes.tick_params(axis="y", length=0)
 
 
-def draw_map(axes: Axes, values: Any, **scale: Any) -> Any:
+def draw_map(axes: Axes, values: np.ndarray | HeadMap, **scale: Any) -> AxesImage:
     """A heat map with blank cells for None. `scale` goes to `imshow`. Returns the image, for a colour bar."""
     image = axes.imshow(np.array(values, dtype=float), aspect="auto", interpolation="nearest", **scale)
     axes.set_facecolor("#cbd2d9")
@@ -143,7 +153,7 @@ def draw_map(axes: Axes, values: Any, **scale: Any) -> Any:
     return image
 
 
-def colour_bar(figure: Figure, image: Any, axes: Sequence[Axes], title: str) -> None:
+def colour_bar(figure: Figure, image: AxesImage, axes: Sequence[Axes], title: str) -> None:
     bar = figure.colorbar(image, ax=list(axes), shrink=0.9, aspect=25)
     bar.set_label(plain(title), fontsize=9.5, color=INK)
     bar.ax.tick_params(labelsize=9)

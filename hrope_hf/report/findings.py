@@ -1,13 +1,13 @@
 """The results as the sections read them: averaged over seeds, in a fixed order, each model in its colour."""
 
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from hrope_hf.results.base import Result
 from hrope_hf.results.results_file import Results, Run
 from hrope_hf.results.summary import Comparison, Summary, summarize
 
-from .drawing import look
+from .drawing import Style, look
 
 Kind = TypeVar("Kind", bound=Result)
 
@@ -28,7 +28,7 @@ class Findings:
     def summary(self) -> Summary:
         return summarize(self.results)
 
-    def look(self, model: str) -> dict[str, Any]:
+    def look(self, model: str) -> Style:
         """The colour and marker that `model` has in every figure."""
         return look(self.models.index(model))
 

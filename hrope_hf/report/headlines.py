@@ -1,11 +1,12 @@
 """The main findings in a few lines: for the top of the page, and for the terminal."""
 
 from hrope_hf.analysis.paragraphs.pooled import PooledResult
-from hrope_hf.results.base import describe_estimate
-from hrope_hf.results.effects import DepthResult, EditResult
+from hrope_hf.results.depth import DepthResult
+from hrope_hf.results.effects import EditResult
+from hrope_hf.results.estimates import describe_estimate
 from hrope_hf.results.results_file import Results
 
-from .blocks import Cell, Estimate, Table, Verdict
+from .blocks import Cell, Number, Table, Verdict
 from .findings import Findings
 from .sections.paragraphs.depth import depth_table, labelled_depths
 from .sections.paragraphs.edits import edit_name, edit_table
@@ -14,10 +15,10 @@ from .sections.paragraphs.gaps import gap_table
 _MOST_LINES = 30
 
 
-def headlines(findings: Findings) -> list[tuple[str, str, Estimate, str]]:
+def headlines(findings: Findings) -> list[tuple[str, str, Number, str]]:
     """(corpus, model, depth, what the checks allow one to claim), with each model on its own labels."""
     return [
-        (corpus, model, Estimate(result.depth, result.interval), _claim(result))
+        (corpus, model, Number(result.depth, result.interval), _claim(result))
         for corpus, model, result in findings.averaged(DepthResult, "depth")
     ]
 
@@ -78,7 +79,7 @@ def _as_text(table: Table, left_out: tuple[str, ...]) -> str:
 
 
 def _cell_text(cell: Cell) -> str:
-    if isinstance(cell, Estimate):
+    if isinstance(cell, Number):
         return f"{cell.text} {cell.bounds}".rstrip()
     if isinstance(cell, Verdict):
         return cell.text

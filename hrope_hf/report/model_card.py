@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hrope_hf.core.safe_writes import read_json
+from hrope_hf.model.configuration_hrope import HRopeConfig
 
 RECORD_FILES = ("training.json", "conversion.json")
 SHOWN_SETTINGS = (
@@ -29,7 +29,7 @@ def _text(value: object) -> str:
 
 
 def model_card(
-    config: Any,
+    config: HRopeConfig,
     repo_id: str,
     folder: Path,
     *,

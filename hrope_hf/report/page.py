@@ -1,7 +1,6 @@
 """report.html, which needs no other file, and its figures and tables as files of their own."""
 
 import base64
-import os
 import re
 from pathlib import Path
 
@@ -9,18 +8,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from hrope_hf.core.safe_writes import write_atomically
+from hrope_hf.core.types import StrPath
 from hrope_hf.results.results_file import Results
 
-from .blocks import Chart, Estimate, Section, Table, Verdict
+from .blocks import Chart, Number, Section, Table, Verdict
 from .drawing import figure_bytes
 from .findings import Findings
 from .headlines import headlines
-from .registry import section_modules
+from .registry import SECTIONS
 
 REPORT_FILE = "report.html"
 
 
-def write_report(results: Results, folder: str | os.PathLike[str]) -> Path:
+def write_report(results: Results, folder: StrPath) -> Path:
     """Write report.html, figures/ (PNG and SVG) and tables/ (CSV) into `folder`, and return the page's path.
 
     These are replaced if they exist: they are drawn from `results` and hold nothing else.
@@ -52,7 +52,7 @@ def data_url(content: bytes, media_type: str) -> str:
 
 
 def _sections(findings: Findings) -> list[Section]:
-    return [section for module in section_modules() for section in module.sections(findings)]
+    return [section for entry in SECTIONS for section in entry.make(findings)]
 
 
 def _draw(sections: list[Section]) -> dict[str, bytes]:
@@ -72,7 +72,7 @@ def _render(findings: Findings, sections: list[Section], images: dict[str, bytes
     )
     environment.filters["slug"] = _slug
     environment.tests |= {
-        "estimate": lambda cell: isinstance(cell, Estimate),
+        "estimate": lambda cell: isinstance(cell, Number),
         "verdict": lambda cell: isinstance(cell, Verdict),
         "markup": lambda block: isinstance(block, Markup),
     }

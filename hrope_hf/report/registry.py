@@ -1,42 +1,51 @@
-"""The modules of sections/, in the page's order.
+"""The figure of each type of result, and the sections of the page. The modules of sections/ fill these."""
 
-Each has `sections(findings) -> list[Section]`, which is empty when its results are absent, and `PLOTS`,
-which maps the result types that it presents to a function that draws one of them, for `plot`.
-"""
-
-import importlib
+import bisect
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from matplotlib.figure import Figure
 
-SECTIONS = (
-    "paragraphs.depth",
-    "paragraphs.checks",
-    "paragraphs.gaps",
-    "paragraphs.edits",
-    "paragraphs.shuffle",
-    "paragraphs.substitution",
-    "paragraphs.statistics",
-    "paragraphs.example",
-    "paragraphs.heads",
-    "paragraphs.pooled",
-    "paragraphs.sweeps",
-    "losses",
-    "spectra.frequencies",
-    "paths.curvature",
-    "paths.landscapes",
-    "paths.deflection",
-    "spectra.spectra",
-    "spectra.harmonics",
-    "record",
-)
+from hrope_hf.results.base import Result
+
+from .blocks import Section
+from .findings import Findings
+
+Plot = TypeVar("Plot", bound=Callable[..., Figure])
+# Gives no section when its results are absent.
+MakeSections = Callable[[Findings], list[Section]]
 
 
-def section_modules() -> list[ModuleType]:
-    return [importlib.import_module(f".sections.{name}", __package__) for name in SECTIONS]
+@dataclass(frozen=True, order=True)
+class _Entry:
+    place: int
+    make: MakeSections = field(compare=False)
+    presents: tuple[type[Result], ...] = field(compare=False)
 
 
-def plotters() -> dict[type, Callable[[Any], Figure]]:
-    return {kind: draw for module in section_modules() for kind, draw in getattr(module, "PLOTS", {}).items()}
+PLOTS: dict[type[Result], Callable[..., Figure]] = {}
+SECTIONS: list[_Entry] = []
+
+
+def register_plot(kind: type[Result]) -> Callable[[Plot], Plot]:
+    """Make `function(result)` the figure of a type of result, for `plot`, notebooks and the report."""
+
+    def register(draw: Plot) -> Plot:
+        PLOTS[kind] = draw
+        return draw
+
+    return register
+
+
+def register_section(place: int, *presents: type[Result]) -> Callable[[MakeSections], MakeSections]:
+    """Put `function(findings)` on the page, where lower places come first.
+
+    A type of result that no section `presents` is shown by its figure and its `describe()`.
+    """
+
+    def register(make: MakeSections) -> MakeSections:
+        bisect.insort(SECTIONS, _Entry(place, make, presents))
+        return make
+
+    return register

@@ -1,81 +1,106 @@
 """Seed averages, paired gaps and the spread across corpora, from results' per-document sums."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .curves import CurveOptions, curves, reported_displacements
-from .depth import depth_from_sums, effect_from_sums, effect_sample
-from .effects import DepthResult, EditResult, GapResult, SpreadResult
-from .intervals import DRAWS, draw_weights, interval, uncertainty
+from .base import Result
+from .curves import FEW_SHARED
+from .depth import DepthResult
+from .estimates import Estimate, describe_estimate
+from .intervals import DOCUMENTS_ONLY, DRAWS, Interval, interval, uncertainty
+from .seeds import Measured, Samples, as_seeds, check_comparable, check_fields
+from .shuffle import ShuffleResult
 
-Measured = TypeVar("Measured", DepthResult, EditResult)
 DepthSeeds = DepthResult | Sequence[DepthResult]
 
-# Results must agree on the first fields to be compared, and on the second too to be seeds of one model.
-_DEFINITION = {DepthResult: ("baseline", "min_displacement", "max_displacement"), EditResult: ("edit",)}
-_SETUP = {DepthResult: ("rotate_by", "group_by"), EditResult: ("level", "method")}
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class GapResult(Result):
+    """The paired difference a - b between two depths or two effects."""
+
+    kind = "gap"
+
+    gap: float | None = None
+    interval: Interval | None = None
+    reason: str | None = None
+    uncertainty: str = DOCUMENTS_ONLY
+    a: float | None = None  # each side's figure, on the displacements that both report
+    b: float | None = None
+    displacements: tuple[int, ...] = ()
+    documents: int = 0
+
+    @property
+    def excludes_zero(self) -> bool | None:
+        return Estimate(self.gap, self.interval).excludes_zero
+
+    def describe(self) -> str:
+        gap = describe_estimate(self.gap, self.interval, self.reason)
+        return f"gap {gap}" if self.gap is None else f"gap={gap}, interval over {self.uncertainty}"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class SpreadResult(Result):
+    """A model's range of depth across corpora, and the difference from a second model's range."""
+
+    kind = "spread"
+
+    spread: float | None = None
+    interval: Interval | None = None
+    depths: dict[str, float] = field(default_factory=dict)  # by corpus
+    other_spread: float | None = None
+    other_interval: Interval | None = None
+    other_depths: dict[str, float] = field(default_factory=dict)
+    difference: float | None = None  # spread - other_spread
+    difference_interval: Interval | None = None
+    reason: str | None = None
+    uncertainty: str = DOCUMENTS_ONLY
+
+    def describe(self) -> str:
+        text = f"spread {describe_estimate(self.spread, self.interval, self.reason)}"
+        if self.difference is None:
+            return text
+        return f"{text}, difference {describe_estimate(self.difference, self.difference_interval)}"
 
 
 def average(seeds: Sequence[Measured]) -> Measured:
-    """The mean of several seeds' depths or effects, with the variance between them added to its intervals."""
-    return _average(_as_seeds(seeds))
-
-
-def _average(seeds: list[Any]) -> Any:
-    first = seeds[0]
-    if len(seeds) == 1:
-        return first
-    # Heads of different seeds have nothing to do with one another, so their maps are not averaged.
-    if isinstance(first, EditResult):
-        skipped = {cause: sum(seed.skipped[cause] for seed in seeds) // len(seeds) for cause in first.skipped}
-        template = replace(first, skipped=skipped, head_effects=None, layer_effects=None)
-        return effect_from_sums(template, _sums(seeds))
-    if not all(seed.sums for seed in seeds):
-        return next(seed for seed in seeds if not seed.sums)
-    result = depth_from_sums(_sums(seeds), _options(first), draws=first.draws, seed=first.seed)
-    shares = [len(seed.sums) for seed in seeds]
-    floor = {
-        k: float(np.average([seed.floor[k] for seed in seeds], weights=shares))
-        for k in result.curve
-        if all(k in seed.floor for seed in seeds)
-    }
-    return replace(
-        result,
-        floor=floor,
-        floor_depth=min(floor.values()) if floor and not result.reason else None,
-        rotate_by=first.rotate_by,
-        group_by=first.group_by,
-        windows=first.windows,
-    )
+    """The mean of several seeds' results, with the variance between them added to its intervals."""
+    checked = as_seeds(seeds)
+    return checked[0] if len(checked) == 1 else checked[0].mean_of(checked)
 
 
 def compare(
     a: Measured | Sequence[Measured], b: Measured | Sequence[Measured], *, draws: int = DRAWS, seed: int = 0
 ) -> GapResult:
-    """The gap a - b between two depths or two effects. Each side is a result, or a list of its seeds.
+    """The gap a - b between two results of one analysis. Each side is a result, or a list of its seeds.
 
     Both sides must have been measured on the same documents. They share each bootstrap draw, and depths
     are taken over the displacements that all of the results report.
     """
-    sides: list[list[Any]] = [_as_seeds(a), _as_seeds(b)]
-    everything = [*sides[0], *sides[1]]
-    _check_alike(everything, _DEFINITION)
-    if reason := _first_reason(everything):
-        return GapResult(reason=reason)
-    documents = len(everything[0].sums[0].documents)
-    weights = draw_weights(documents, draws, seed)
-    ks: list[int] = []
-    if isinstance(everything[0], EditResult):
-        first, second = (effect_sample(_sums(side), weights) for side in sides)
-    else:
-        ks = _shared_displacements(everything)
-        if not ks:
-            return GapResult(reason="the curves have too few displacements in common. Use more documents.")
-        first, second = (_depth_sample(side, weights, ks) for side in sides)
-    return gap_of_samples(first, second, ks, documents)
+    sides = [as_seeds(a), as_seeds(b)]
+    samples = _samples(sides, draws, seed)
+    if isinstance(samples, str):
+        return GapResult(reason=samples)
+    first, second = samples.values
+    return gap_of_samples(first, second, samples.displacements, len(sides[0][0].document_keys()[0]))
+
+
+def compare_shuffles(
+    a: ShuffleResult | Sequence[ShuffleResult], b: ShuffleResult | Sequence[ShuffleResult]
+) -> GapResult:
+    """Model a's change in depth minus model b's: `compare`, for results of `paragraph_shuffle`."""
+    return compare(a, b)
+
+
+def _samples(models: Sequence[Sequence[Measured]], draws: int, seed: int | Sequence[int]) -> Samples | str:
+    """The models' figures on shared draws, or the reason that there are none."""
+    everything = [result for seeds in models for result in seeds]
+    check_comparable(everything)
+    for result in everything:
+        if result.reason or not result.document_keys():
+            return result.reason or "a result has no sums"
+    return everything[0].samples_of(models, draws, seed) or FEW_SHARED
 
 
 def gap_of_samples(first: np.ndarray, second: np.ndarray, ks: Sequence[int], documents: int) -> GapResult:
@@ -110,23 +135,19 @@ def spread(
         )
     if len(a) < 2:
         return SpreadResult(reason="a spread needs two corpora or more")
-    models = [{name: _as_seeds(model[name]) for name in a} for model in (a, b) if model is not None]
+    models = [{name: as_seeds(model[name]) for name in a} for model in (a, b) if model is not None]
     everything = [result for model in models for seeds in model.values() for result in seeds]
     if not all(isinstance(result, DepthResult) for result in everything):
         raise ValueError("A spread is a range of depths. Give results of compression_depth.")
-    _check_fields(everything, _DEFINITION[DepthResult])
+    check_fields(everything, DepthResult.definition)
 
     samples: list[dict[str, np.ndarray]] = [{} for _ in models]
     for index, name in enumerate(sorted(a)):
-        results = [result for model in models for result in model[name]]
-        _check_alike(results, _DEFINITION)
-        if reason := _first_reason(results):
-            return SpreadResult(reason=f"on {name}, {reason}")
-        if not (ks := _shared_displacements(results)):
-            return SpreadResult(reason=f"on {name}, the curves have too few displacements in common")
-        weights = draw_weights(len(results[0].sums[0].documents), draws, (seed, index))
-        for model, sample in zip(models, samples, strict=True):
-            sample[name] = _depth_sample(model[name], weights, ks)
+        found = _samples([model[name] for model in models], draws, (seed, index))
+        if isinstance(found, str):
+            return SpreadResult(reason=f"on {name}, {found}")
+        for sample, values in zip(samples, found.values, strict=True):
+            sample[name] = values
     return spread_of_samples(samples)
 
 
@@ -162,58 +183,3 @@ def _range(samples: dict[str, np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]
 def _range_interval(ranges: np.ndarray, extremes: list[np.ndarray]) -> tuple[float, float]:
     low, high = interval(ranges, extremes)
     return max(low, 0.0), high
-
-
-def _depth_sample(seeds: Sequence[Any], weights: np.ndarray, ks: list[int]) -> np.ndarray:
-    baseline = seeds[0].baseline
-    return np.stack([curves(sums, weights, [baseline])[baseline][:, ks].min(1) for sums in _sums(seeds)])
-
-
-def _shared_displacements(results: Sequence[Any]) -> list[int]:
-    options = _options(results[0])
-    ks = reported_displacements(_sums(results), options.displacements)
-    return ks if len(ks) >= options.points_needed else []
-
-
-def _options(result: DepthResult) -> CurveOptions:
-    return CurveOptions(**{name: getattr(result, name) for name in _DEFINITION[DepthResult]})
-
-
-def _sums(results: Sequence[Any]) -> list[Any]:
-    return [sums for result in results for sums in result.sums]
-
-
-def _first_reason(results: Sequence[Any]) -> str | None:
-    return next(
-        (result.reason or "a result has no sums" for result in results if result.reason or not result.sums),
-        None,
-    )
-
-
-def _as_seeds(side: Any) -> list[Any]:
-    seeds = list(side) if isinstance(side, Sequence) else [side]
-    if not seeds or not all(isinstance(seed, DepthResult | EditResult) for seed in seeds):
-        raise ValueError(f"Expected a depth, merge or split result, or a list of them, and got {side!r}.")
-    _check_alike(seeds, _DEFINITION)
-    _check_fields(seeds, _SETUP[type(seeds[0])])
-    return seeds
-
-
-def _check_alike(results: Sequence[Any], fields: Mapping[Any, tuple[str, ...]]) -> None:
-    if len({type(result) for result in results}) > 1:
-        raise ValueError("A depth can't be set against an effect. Give results of the same analysis.")
-    _check_fields(results, fields[type(results[0])])
-    documents = [sums.documents for sums in _sums(results)]
-    if not all(np.array_equal(other, documents[0]) for other in documents):
-        raise ValueError(
-            "These results were measured on different documents, so they can't be compared. "
-            "Measure them with the same corpus, split, max_documents and seed."
-        )
-
-
-def _check_fields(results: Sequence[Any], names: tuple[str, ...]) -> None:
-    for name in names:
-        if len(values := {getattr(result, name) for result in results}) > 1:
-            raise ValueError(
-                f"These results differ in {name}: {sorted(values)}. Measure them with one {name}."
-            )

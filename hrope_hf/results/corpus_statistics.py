@@ -4,24 +4,14 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from .base import Interval
+from .estimates import Estimate
 from .intervals import MIN_DOCUMENTS, ROUNDING, interval
 
 MAX_LAG = 20
 _FEW = f"an interval needs {MIN_DOCUMENTS} documents"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Statistic:
-    """A figure and its 95% interval over documents. `reason` says why either is missing."""
-
-    value: float | None = None
-    interval: Interval | None = None
-    reason: str | None = None
 
 
 def lag_sums(similarity: np.ndarray) -> np.ndarray:
@@ -39,12 +29,12 @@ def lag_sums(similarity: np.ndarray) -> np.ndarray:
 
 def similarity_statistics(
     documents: Sequence[np.ndarray], *, weights: np.ndarray, fraction: float
-) -> tuple[Statistic, Statistic, Statistic, dict[int, float]]:
+) -> tuple[Estimate, Estimate, Estimate, dict[int, float]]:
     """Adjacent similarity, its excess, the lags until that falls to `fraction`, and the excess by lag."""
     table = np.stack(documents)
     holders = np.count_nonzero(table[:, 0], axis=0)
     if not holders[0]:
-        missing = Statistic(reason="no document has two paragraphs. Check the rules.")
+        missing = Estimate(reason="no document has two paragraphs. Check the rules.")
         return missing, missing, missing, {}
     if holders[0] < MIN_DOCUMENTS:
         weights = weights[:1]
@@ -54,17 +44,17 @@ def similarity_statistics(
     adjacent = _statistic(excess[:, 0])
     curve = dict(enumerate(excess[0].tolist(), 1))
     if (adjacent.interval[0] if adjacent.interval else excess[0, 0]) <= ROUNDING:
-        decay = Statistic(reason="adjacent paragraphs are not shown to be more alike than any two")
+        decay = Estimate(reason="adjacent paragraphs are not shown to be more alike than any two")
     else:
         decay = _decay(excess, fraction)
     return _statistic(sums[:, 0]), adjacent, decay, curve
 
 
-def length_statistics(documents: Sequence[np.ndarray], weights: np.ndarray) -> list[Statistic]:
+def length_statistics(documents: Sequence[np.ndarray], weights: np.ndarray) -> list[Estimate]:
     """The mean, the median and the coefficient of variation of all the paragraphs' lengths."""
     values = np.unique(np.concatenate(documents))
     if not values.any():
-        return [Statistic(reason="the text has no words")] * 3
+        return [Estimate(reason="the text has no words")] * 3
     counts = weights @ [
         np.bincount(np.searchsorted(values, lengths), minlength=len(values)) for lengths in documents
     ]
@@ -76,15 +66,15 @@ def length_statistics(documents: Sequence[np.ndarray], weights: np.ndarray) -> l
     return [_statistic(sample) for sample in (mean, median, deviation / np.maximum(mean, ROUNDING))]
 
 
-def _decay(excess: np.ndarray, fraction: float) -> Statistic:
+def _decay(excess: np.ndarray, fraction: float) -> Estimate:
     """How far past lag 1 each curve [rows, lags] first falls to `fraction` of its start, interpolated."""
     reach = excess.shape[1]
     lengths = np.array([_crossing(curve, fraction * curve[0]) for curve in excess])
     if lengths[0] >= reach:
-        return Statistic(reason=f"the excess has not fallen that far within {reach} paragraphs")
+        return Estimate(reason=f"the excess has not fallen that far within {reach} paragraphs")
     found = _statistic(lengths)
     if found.interval and found.interval[1] > reach - 1:
-        return Statistic(value=found.value, reason=f"the interval reaches past {reach} paragraphs")
+        return Estimate(value=found.value, reason=f"the interval reaches past {reach} paragraphs")
     return found
 
 
@@ -97,7 +87,7 @@ def _crossing(curve: np.ndarray, level: float) -> float:
     return at - (level - curve[at]) / (curve[at - 1] - curve[at]) if at else 0.0
 
 
-def _statistic(sample: np.ndarray) -> Statistic:
+def _statistic(sample: np.ndarray) -> Estimate:
     if len(sample) == 1:
-        return Statistic(value=float(sample[0]), reason=_FEW)
-    return Statistic(value=float(sample[0]), interval=interval(sample))
+        return Estimate(value=float(sample[0]), reason=_FEW)
+    return Estimate(value=float(sample[0]), interval=interval(sample))

@@ -2,28 +2,38 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import numpy as np
 
-from .effects import PairSums
-from .intervals import MIN_DOCUMENTS
+from hrope_hf.core.options import check_among, check_options, fields_of, option
 
-BASELINES = ("same_paragraph", "all_pairs", "linear")
+from .intervals import MIN_DOCUMENTS
+from .pairs import PairSums
+
+Baseline = Literal["same_paragraph", "all_pairs", "linear"]
+BASELINES: tuple[Baseline, ...] = get_args(Baseline)
 MIN_PAIRS = 2000
+FEW_SHARED = "the curves have too few displacements in common. Use more documents."
 CELLS_AT_ONCE = 1_000_000  # bounds the memory of a batch of draws
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class CurveOptions:
     """The choices that define a depth."""
 
-    baseline: str = "same_paragraph"
-    min_displacement: int = 1
-    max_displacement: int = 6
+    baseline: Baseline = option("same_paragraph (the default), all_pairs or linear", "same_paragraph")
+    min_displacement: int = option("the first k of the curve (1)", 1)
+    max_displacement: int = option("the last k of the curve (6)", 6)
+
+    @staticmethod
+    def of(source: object) -> "CurveOptions":
+        """The choices that a result, or a wider set of settings, holds under the same names."""
+        return CurveOptions(**fields_of(source, CurveOptions))
 
     def __post_init__(self) -> None:
-        if self.baseline not in BASELINES:
-            raise ValueError(f"Unknown baseline {self.baseline!r}. Choose from {', '.join(BASELINES)}.")
+        check_options(self)
+        check_among("baseline", self.baseline, BASELINES)
         if not 1 <= self.min_displacement <= self.max_displacement:
             raise ValueError(
                 f"The range of k is {self.min_displacement} to {self.max_displacement}. "
@@ -90,9 +100,14 @@ def curves(
     return {name: np.where(np.isnan(curve), curve[0], curve) for name, curve in joined.items()}
 
 
+def curve_sample(model: PairSums, weights: np.ndarray, baseline: str) -> np.ndarray:
+    """`curves` under one baseline."""
+    return curves(model, weights, [baseline])[baseline]
+
+
 def point_curve(model: PairSums, baseline: str) -> np.ndarray:
     """U(k) for k = 0...K on all the documents."""
-    return curves(model, np.ones((1, len(model.documents)), np.float32), [baseline])[baseline][0]
+    return curve_sample(model, np.ones((1, len(model.documents)), np.float32), baseline)[0]
 
 
 def vertex(displacements: Sequence[int], curve: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

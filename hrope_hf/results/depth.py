@@ -1,43 +1,154 @@
-"""From per-document sums to depths and effects, with their intervals and checks. Arrays only."""
+"""From per-document sums to a depth, with its intervals and checks. docs/methods.md defines each figure."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from hrope_hf.core.types import Record
 
 from . import pairs
 from .curves import (
     BASELINES,
     MIN_PAIRS,
+    Baseline,
     CurveOptions,
+    curve_sample,
     curves,
     matched_reach,
     point_curve,
     reported_displacements,
     vertex,
 )
-from .effects import DepthResult, EditResult, PairSums, SiteSums
+from .estimates import HeadMap, describe_estimate
 from .intervals import (
+    DOCUMENTS_ONLY,
     DRAWS,
     LEVEL,
     MIN_DOCUMENTS,
     ROUNDING,
+    Interval,
     draw_weights,
     interval,
     mean_and_interval,
     simultaneous_band,
     uncertainty,
 )
+from .pairs import PairSums
+from .seeds import DocumentResult, Samples
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DepthResult(DocumentResult):
+    """The compression curve U(k), its depth and its checks, for one model or averaged over seeds."""
+
+    kind = "depth"
+    definition = ("baseline", "min_displacement", "max_displacement")
+    setup = ("rotate_by", "group_by")
+
+    curve: dict[int, float] = field(default_factory=dict)  # only the k that rest on enough data
+    band: dict[int, Interval] = field(default_factory=dict)  # holds for all k at once
+    pairs: dict[int, int] = field(default_factory=dict)  # behind each k in range, reported or not
+    depth: float | None = None
+    depth_at: int | None = None
+    interval: Interval | None = None
+    reason: str | None = None
+    has_compression: bool | None = None  # the band lies below zero at some k
+    uncertainty: str = DOCUMENTS_ONLY
+    seed_depths: tuple[float, ...] = ()
+
+    baseline: str = "same_paragraph"
+    baseline_depths: dict[str, float | None] = field(default_factory=dict)
+    baseline_intervals: dict[str, Interval | None] = field(default_factory=dict)
+
+    vertex_depth: float | None = None
+    vertex_at: float | None = None
+    vertex_interval: Interval | None = None
+    vertex_reason: str | None = None
+
+    matched_curve: dict[int, float] = field(default_factory=dict)
+    matched_band: dict[int, Interval] = field(default_factory=dict)
+    rebound: float | None = None  # the rise of the matched curve after an inner minimum
+    rebound_interval: Interval | None = None
+    has_well: bool | None = None
+    well_reason: str | None = None  # why has_well is False or None
+
+    floor: dict[int, float] = field(default_factory=dict)  # the curve that position alone would give
+    floor_depth: float | None = None
+
+    rotate_by: str = "own"
+    group_by: str = "own"
+    min_displacement: int = 1
+    max_displacement: int = 6
+    documents: int = 0
+    windows: int = 0
+    draws: int = 2000
+    seed: int = 0
+
+    head_depths: HeadMap | None = None  # only with by_head=True; pooled over documents
+    layer_depths: list[float | None] | None = None
+    sums: tuple[PairSums, ...] = ()  # one for each seed
+
+    def describe(self) -> str:
+        depth = describe_estimate(self.depth, self.interval, self.reason)
+        if self.depth is None:
+            return f"depth {depth}"
+        return (
+            f"depth={depth} at k={self.depth_at}, has_well={self.has_well}, "
+            f"floor={describe_estimate(self.floor_depth, None)}, documents={self.documents}, "
+            f"interval over {self.uncertainty}"
+        )
+
+    def document_keys(self) -> list[np.ndarray]:
+        return [sums.documents for sums in self.sums]
+
+    @classmethod
+    def mean_of(cls, seeds: Sequence["DepthResult"]) -> "DepthResult":
+        if unmeasured := [seed for seed in seeds if not seed.sums]:
+            return unmeasured[0]
+        # Heads of different seeds have nothing to do with one another, so their maps are not averaged.
+        first, sums = seeds[0], [sums for seed in seeds for sums in seed.sums]
+        result = depth_from_sums(sums, CurveOptions.of(first), draws=first.draws, seed=first.seed)
+        shares = [len(seed.sums) for seed in seeds]
+        floor = {
+            k: float(np.average([seed.floor[k] for seed in seeds], weights=shares))
+            for k in result.curve
+            if all(k in seed.floor for seed in seeds)
+        }
+        return replace(
+            _with_floor(result, floor),
+            rotate_by=first.rotate_by,
+            group_by=first.group_by,
+            windows=first.windows,
+        )
+
+    @classmethod
+    def samples_of(
+        cls, models: Sequence[Sequence["DepthResult"]], draws: int, seed: int | Sequence[int]
+    ) -> Samples | None:
+        options = CurveOptions.of(models[0][0])
+        sides = [[sums for result in seeds for sums in result.sums] for seeds in models]
+        ks = reported_displacements([sums for side in sides for sums in side], options.displacements)
+        if len(ks) < options.points_needed:
+            return None
+        weights = draw_weights(len(sides[0][0].documents), draws, seed)
+        return Samples(
+            [
+                np.stack([curve_sample(sums, weights, options.baseline)[:, ks].min(1) for sums in side])
+                for side in sides
+            ],
+            ks,
+        )
 
 
 def estimate_depth(
-    maps: Iterable[tuple[Any, Any, Any]],
+    maps: Iterable[tuple[object, ArrayLike, ArrayLike]],
     *,
-    baseline: str = "same_paragraph",
-    min_displacement: int = 1,
-    max_displacement: int = 6,
+    baseline: Baseline = CurveOptions.baseline,
+    min_displacement: int = CurveOptions.min_displacement,
+    max_displacement: int = CurveOptions.max_displacement,
     draws: int = DRAWS,
     seed: int = 0,
 ) -> DepthResult:
@@ -78,7 +189,10 @@ def depth_from_documents(
     if not result.curve:
         return result
     curve = point_curve(pairs.floor_sums(pairs.mean_map(totals), documents, sums), options.baseline)
-    floor = {k: float(curve[k]) for k in result.curve if np.isfinite(curve[k])}
+    return _with_floor(result, {k: float(curve[k]) for k in result.curve if np.isfinite(curve[k])})
+
+
+def _with_floor(result: DepthResult, floor: dict[int, float]) -> DepthResult:
     return replace(
         result, floor=floor, floor_depth=min(floor.values()) if floor and not result.reason else None
     )
@@ -138,31 +252,6 @@ def not_identifiable(result: DepthResult, reason: str) -> DepthResult:
     return replace(result, reason=reason, vertex_reason=reason, well_reason=reason)
 
 
-def effect_sample(seeds: Sequence[SiteSums], weights: np.ndarray) -> np.ndarray:
-    """The mean effect over sites, under each row of document weights: [seeds, rows]."""
-    totals = np.stack([weights @ sums.sums for sums in seeds])
-    counts = np.stack([weights @ sums.counts for sums in seeds])
-    return np.where(counts > 0, totals / np.maximum(counts, 1), totals[:, :1] / counts[:, :1])
-
-
-def effect_from_sums(template: EditResult, seeds: Sequence[SiteSums]) -> EditResult:
-    """`template` with the effect of one model, or the mean effect of several seeds, filled in."""
-    documents = min(int(np.count_nonzero(sums.counts)) for sums in seeds)
-    sites = sum(int(sums.counts.sum()) for sums in seeds) // len(seeds)
-    result = replace(
-        template, sites=sites, documents=documents, uncertainty=uncertainty(len(seeds)), sums=tuple(seeds)
-    )
-    if documents < MIN_DOCUMENTS:
-        reason = (
-            f"{documents} documents have a site to {result.edit}, and {MIN_DOCUMENTS} are needed. "
-            "Use more documents or a longer context."
-        )
-        return replace(result, effect=None, interval=None, seed_effects=(), reason=reason)
-    sample = effect_sample(seeds, draw_weights(len(seeds[0].documents), result.draws, result.seed))
-    effect, bounds = mean_and_interval(sample)
-    return replace(result, effect=effect, interval=bounds, seed_effects=tuple(sample[:, 0].tolist()))
-
-
 def _shortage(result: DepthResult, reported: list[int]) -> str:
     if result.documents < MIN_DOCUMENTS:
         return f"there are {result.documents} documents, and {MIN_DOCUMENTS} are needed. Use more documents."
@@ -173,7 +262,7 @@ def _shortage(result: DepthResult, reported: list[int]) -> str:
     )
 
 
-def _vertex_fields(ks: list[int], sample: np.ndarray) -> dict[str, Any]:
+def _vertex_fields(ks: list[int], sample: np.ndarray) -> Record:
     if len(ks) < 3:
         return {"vertex_reason": "a quadratic fit needs three displacements"}
     place, depth, convex = (
@@ -190,7 +279,7 @@ def _vertex_fields(ks: list[int], sample: np.ndarray) -> dict[str, Any]:
     return {**fields, "vertex_interval": interval(depth[:, found].mean(0), [depth[:, 0]])}
 
 
-def _well_fields(ks: list[int], matched: np.ndarray | None) -> dict[str, Any]:
+def _well_fields(ks: list[int], matched: np.ndarray | None) -> Record:
     """Judge the well on the matched curve, a sample [seeds, 1 + draws, reach + 1] from k = 0."""
     too_short = "the matched curve has fewer than three points. Use more documents."
     if matched is None or not ks:
@@ -220,11 +309,11 @@ def _well_fields(ks: list[int], matched: np.ndarray | None) -> dict[str, Any]:
     }
 
 
-def _read_map(name: Any, attention: Any, paragraph_ids: Any) -> tuple[np.ndarray, np.ndarray]:
+def _read_map(name: object, weights: ArrayLike, paragraph_ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Check one of the caller's windows, and return its y and labels without padding."""
-    if hasattr(attention, "detach"):
-        attention = attention.detach().cpu().double().numpy()
-    attention = np.asarray(attention, np.float64)
+    attention = np.asarray(
+        weights.detach().cpu().double() if hasattr(weights, "detach") else weights, np.float64
+    )
     labels = np.asarray(paragraph_ids.cpu() if hasattr(paragraph_ids, "cpu") else paragraph_ids)
     if labels.ndim != 1 or attention.shape != 2 * labels.shape or labels.dtype.kind not in "iu":
         raise ValueError(

@@ -1,29 +1,46 @@
-"""Means of per-token figures, kept as sums and counts per document, with intervals over documents."""
+"""A figure with its interval, and means that are kept as sums and counts for each document."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from .base import Interval, describe_estimate
-from .effects import HeadMap
-from .intervals import MIN_DOCUMENTS, draw_weights, interval
+from .intervals import MIN_DOCUMENTS, Interval, draw_weights, interval
 from .pairs import Arrays, add_padded
 
+NOT_IDENTIFIABLE = "not identifiable"
 
-@dataclass(frozen=True)
-class Mean:
-    """A figure, or None if nothing defines it, and its 95% interval, or None under ten documents."""
+# [layer][head]; None where that head's figure is not identifiable.
+HeadMap = list[list[float | None]]
+
+
+@dataclass(frozen=True, repr=False)
+class Estimate:
+    """A figure and its 95% interval. Either is None if the data can't support it, and `reason` says why."""
 
     value: float | None = None
     interval: Interval | None = None
+    reason: str | None = None
 
     @property
     def excludes_zero(self) -> bool | None:
         return None if self.interval is None else not self.interval[0] <= 0 <= self.interval[1]
 
     def __repr__(self) -> str:
-        return describe_estimate(self.value, self.interval)
+        return describe_estimate(self.value, self.interval, self.reason)
+
+
+def describe_estimate(value: float | None, interval: Interval | None, reason: str | None = None) -> str:
+    """A figure with its interval, or why there is none."""
+    if value is None:
+        return f"{NOT_IDENTIFIABLE}: {reason}" if reason else NOT_IDENTIFIABLE
+    if interval is None:
+        return f"{value:+.3f}"
+    return f"{value:+.3f} [{interval[0]:+.3f}, {interval[1]:+.3f}]"
+
+
+def describe_number(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4g}"
 
 
 def tally(record: Arrays, name: str, values: np.ndarray, *, by_row: bool = False) -> None:
@@ -68,27 +85,29 @@ class Bootstrap:
         """The mean on all the documents and then in each draw, [1 + draws]."""
         return divide(*(self.weights @ self.table(name)).T)
 
-    def mean(self, name: str) -> Mean:
+    def mean(self, name: str) -> Estimate:
         return self._ratio(self.table(name))
 
-    def means(self, name: str) -> list[Mean]:
+    def means(self, name: str) -> list[Estimate]:
         """One for each row that `tally` was given with `by_row`."""
         return [self._ratio(cells) for cells in np.moveaxis(self.table(name), -1, 0)]
 
-    def difference(self, name: str, other: str) -> Mean:
+    def difference(self, name: str, other: str) -> Estimate:
         """The mean of `name` less the mean of `other`, paired on the draws."""
         return self.summarize(self.sample(name) - self.sample(other), name, other)
 
-    def summarize(self, sample: np.ndarray, *names: str) -> Mean:
+    def summarize(self, sample: np.ndarray, *names: str) -> Estimate:
         """A sample [1 + draws] that was worked out from the entries `names`, or else from every document."""
         counts = (np.count_nonzero(self.table(name)[:, 1]) for name in names)
         return _summarize(sample, min(counts, default=len(self.records)))
 
-    def _ratio(self, cells: np.ndarray) -> Mean:
+    def _ratio(self, cells: np.ndarray) -> Estimate:
         return _summarize(divide(*(self.weights @ cells).T), np.count_nonzero(cells[:, 1]))
 
 
-def _summarize(sample: np.ndarray, documents: int | np.integer) -> Mean:
+def _summarize(sample: np.ndarray, documents: int | np.integer) -> Estimate:
     if np.isnan(sample[0]):
-        return Mean()
-    return Mean(float(sample[0]), interval(sample[~np.isnan(sample)]) if documents >= MIN_DOCUMENTS else None)
+        return Estimate()
+    return Estimate(
+        float(sample[0]), interval(sample[~np.isnan(sample)]) if documents >= MIN_DOCUMENTS else None
+    )

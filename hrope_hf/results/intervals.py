@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from .base import Interval
-from .effects import DOCUMENTS_AND_SEEDS, DOCUMENTS_ONLY
+Interval = tuple[float, float]
 
+DOCUMENTS_ONLY = "documents only"
+DOCUMENTS_AND_SEEDS = "documents and seeds"
 LEVEL = 0.95
 DRAWS = 2000
 MIN_DOCUMENTS = 10

@@ -2,17 +2,27 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-
-from .effects import PairSums
 
 MIN_BASELINE_PAIRS = 20
 MIN_BASELINE_PARAGRAPHS = 3
 ROWS = 64  # queries reduced at a time, so that the index arrays stay in cache
 
 Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class PairSums:
+    """One model's log attention y, summed by document, displacement k and eligible distance d."""
+
+    documents: np.ndarray  # int64 [documents], ascending: a hash of each document, never its name or text
+    distances: np.ndarray  # int64 [distances]: the eligible d
+    sums: np.ndarray  # float32 [documents, K + 2, distances]: k = 0...K, then every larger k together
+    counts: np.ndarray  # int32, of the same shape: the number of pairs
+    moments: np.ndarray  # float64 [documents, 5]: sums of 1, d, d*d, y and d*y over all pairs
 
 
 def document_key(*parts: object) -> int:

@@ -2,20 +2,21 @@
 
 import hashlib
 import json
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import numpy as np
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
+from hrope_hf.core.notebooks import Displayable
 from hrope_hf.core.public_names import without_paths
 from hrope_hf.core.safe_writes import write_atomically
+from hrope_hf.core.types import Record, StrPath
 from hrope_hf.core.versions import package_versions
 
-from .base import Result, decode, encode, show_in_notebook
+from .base import Result, decode, encode
 
 SCHEMA_VERSION = 1
 RESULTS_FILE = "results.json"
@@ -42,16 +43,16 @@ class Run:
     variant: str | None = None  # None for a stock model
     seed: int | None = None
     step: int | None = None  # set only for a checkpoint from the middle of training
-    training: dict[str, Any] | None = None
+    training: Record | None = None
     results: dict[str, Result] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True, repr=False)
-class Results:
+class Results(Displayable):
     """Everything that a study or an analysis measured."""
 
     schema_version: int = SCHEMA_VERSION
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Record = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=package_versions)
     seeds: list[int] = field(default_factory=list)
     corpora: dict[str, CorpusRecord] = field(default_factory=dict)
@@ -60,9 +61,6 @@ class Results:
     def __repr__(self) -> str:
         models = list(dict.fromkeys(run.model for run in self.runs))
         return f"Results(corpora={list(self.corpora)}, models={models}, runs={len(self.runs)})"
-
-    def _repr_html_(self) -> str:
-        return show_in_notebook(self)
 
     def select(self, name: str, *, corpus: str | None = None, model: str | None = None) -> list[Result]:
         """One model's result called `name` on one corpus, for each seed: what `compare` takes."""
@@ -73,10 +71,10 @@ class Results:
             raise ValueError(f"Name one corpus and one model. These have a result {name!r}: {choices}.")
         return [run.results[name] for run in runs]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         return encode(self)
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
+    def save(self, folder: StrPath) -> Path:
         """Write `folder/results.json`, replacing an earlier one in a single step, and return its path.
 
         Absolute paths in the settings, sources and training records are cut down to their last part.
@@ -84,7 +82,7 @@ class Results:
         folder = Path(folder)
         arrays: dict[str, np.ndarray] = {}
 
-        def store(array: np.ndarray) -> dict[str, str]:
+        def store(array: np.ndarray) -> Record:
             # Named by content, since variants on the same labels share their counts.
             array = np.require(array, requirements="C")
             name = _digest(f"{array.dtype}{array.shape}".encode() + array.tobytes())
@@ -109,7 +107,7 @@ class Results:
         return folder / RESULTS_FILE
 
 
-def load_results(folder: str | os.PathLike[str]) -> Results:
+def load_results(folder: StrPath) -> Results:
     """Read what `hrope study` or `hrope analyze` wrote, with the per-document sums that `compare` needs."""
     path = Path(folder) if Path(folder).is_file() else Path(folder) / RESULTS_FILE
     if not path.is_file():
@@ -128,8 +126,8 @@ def load_results(folder: str | os.PathLike[str]) -> Results:
     try:
         arrays = _load_sums(path.with_name(Path(data["sums_file"]).name))
         return decode(Results, data, lambda reference: arrays[reference["array"]])
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(damaged) from error
+    except (KeyError, TypeError, AttributeError, msgspec.ValidationError) as error:
+        raise ValueError(f"{damaged} ({error})") from error
 
 
 def _load_sums(path: Path) -> dict[str, np.ndarray]:

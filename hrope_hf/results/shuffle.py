@@ -1,18 +1,14 @@
-"""The result of the paragraph shuffle, its mean over seeds, and the gap between two models' changes."""
+"""The change in depth under shuffled paragraphs, from each order's curves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .base import Interval, Result, describe_estimate
-from .comparisons import gap_of_samples
-from .curves import CurveOptions
-from .effects import DOCUMENTS_ONLY, GapResult
-from .intervals import mean_and_interval, uncertainty
-
-_DEFINITION = ("baseline", "min_displacement", "max_displacement", "draws", "seed")
-_FEW_SHARED = "the curves have too few displacements in common. Use more documents."
+from .curves import FEW_SHARED, CurveOptions
+from .estimates import describe_estimate
+from .intervals import DOCUMENTS_ONLY, Interval, mean_and_interval, uncertainty
+from .seeds import DocumentResult, Samples
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -25,10 +21,12 @@ class ShuffleDraws:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class ShuffleResult(Result):
+class ShuffleResult(DocumentResult):
     """The paired change in depth under shuffled paragraphs. Negative means that shuffling deepens it."""
 
     kind = "shuffle"
+    definition = ("baseline", "min_displacement", "max_displacement", "draws", "seed")
+    setup = ("group_by", "permutations")
 
     change: float | None = None
     interval: Interval | None = None
@@ -61,15 +59,29 @@ class ShuffleResult(Result):
             f"documents={self.documents}, interval over {self.uncertainty}"
         )
 
+    def document_keys(self) -> list[np.ndarray]:
+        return [sample.documents for sample in self.samples]
 
-def average_shuffles(seeds: Sequence[ShuffleResult]) -> ShuffleResult:
-    """The mean of several seeds' changes, with the variance between them added to the interval."""
-    seeds = _as_seeds(seeds)
+    @classmethod
+    def mean_of(cls, seeds: Sequence["ShuffleResult"]) -> "ShuffleResult":
+        return change_from_curves(seeds)
+
+    @classmethod
+    def samples_of(
+        cls, models: Sequence[Sequence["ShuffleResult"]], draws: int, seed: int | Sequence[int]
+    ) -> Samples | None:
+        """On the draws that the results were measured with, since those are all that they keep."""
+        ks = _shared_displacements([result for seeds in models for result in seeds])
+        return Samples([_changes(_curves(seeds, ks)) for seeds in models], ks) if ks else None
+
+
+def change_from_curves(seeds: Sequence[ShuffleResult]) -> ShuffleResult:
+    """The change of one model, or the mean change of several seeds, from their `samples`."""
     if failed := [result for result in seeds if result.reason]:
         return failed[0]
     first = seeds[0]
     if not (ks := _shared_displacements(seeds)):
-        return ShuffleResult(reason=_FEW_SHARED, group_by=first.group_by, documents=first.documents)
+        return ShuffleResult(reason=FEW_SHARED, group_by=first.group_by, documents=first.documents)
     curves = _curves(seeds, ks)
     changes = _changes(curves)
     change, bounds = mean_and_interval(changes)
@@ -86,24 +98,6 @@ def average_shuffles(seeds: Sequence[ShuffleResult]) -> ShuffleResult:
         seed_changes=tuple(changes[:, 0].tolist()),
         samples=tuple(sample for result in seeds for sample in result.samples),
     )
-
-
-def compare_shuffles(
-    a: ShuffleResult | Sequence[ShuffleResult], b: ShuffleResult | Sequence[ShuffleResult]
-) -> GapResult:
-    """Model a's change in depth minus model b's. Each side is a result, or a list of its seeds.
-
-    The two share their documents, each bootstrap draw and the displacements.
-    """
-    sides = _as_seeds(a), _as_seeds(b)
-    everything = [*sides[0], *sides[1]]
-    _check_alike(everything, _DEFINITION)
-    if reasons := [result.reason for result in everything if result.reason]:
-        return GapResult(reason=reasons[0])
-    if not (ks := _shared_displacements(everything)):
-        return GapResult(reason=_FEW_SHARED)
-    first, second = (_changes(_curves(side, ks)) for side in sides)
-    return gap_of_samples(first, second, ks, everything[0].documents)
 
 
 def change_sample(result: ShuffleResult) -> np.ndarray:
@@ -124,27 +118,7 @@ def _changes(curves: np.ndarray) -> np.ndarray:
 
 
 def _shared_displacements(results: Sequence[ShuffleResult]) -> list[int]:
-    first = results[0]
-    options = CurveOptions(min_displacement=first.min_displacement, max_displacement=first.max_displacement)
+    options = CurveOptions.of(results[0])
     reported = [sample.displacements for result in results for sample in result.samples]
     ks = [k for k in options.displacements if all(k in some for some in reported)]
     return ks if len(ks) >= options.points_needed else []
-
-
-def _as_seeds(side: ShuffleResult | Sequence[ShuffleResult]) -> list[ShuffleResult]:
-    seeds = list(side) if isinstance(side, Sequence) else [side]
-    if not seeds or not all(isinstance(result, ShuffleResult) for result in seeds):
-        raise ValueError(f"Expected a result of paragraph_shuffle, or a list of them, and got {side!r}.")
-    _check_alike(seeds, (*_DEFINITION, "group_by", "permutations"))
-    return seeds
-
-
-def _check_alike(results: Sequence[ShuffleResult], names: tuple[str, ...]) -> None:
-    measured = [result for result in results if result.samples]
-    for name in names:
-        if len(values := {getattr(result, name) for result in measured}) > 1:
-            raise ValueError(f"These shuffles differ in {name}: {sorted(values)}. Give them one {name}.")
-    if len({sample.documents.tobytes() for result in measured for sample in result.samples}) > 1:
-        raise ValueError(
-            "These shuffles are of different documents. Use one corpus, split, max_documents and seed."
-        )

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import cast
 
 from .base import Result
-from .comparisons import average, compare, spread
-from .effects import DepthResult, EditResult, GapResult, SpreadResult
+from .comparisons import GapResult, SpreadResult, average, compare, spread
+from .depth import DepthResult
+from .effects import EditResult
 from .results_file import Results
+from .seeds import DocumentResult
 
 # Each model on its own labels, and every model on the text's.
 DEPTHS = ("depth", "depth_text")
@@ -35,7 +38,7 @@ class Summary:
 
 def summarize(results: Results) -> Summary:
     """Average the seeds, and compare each `hrope_axial` model (else the first model) with every other."""
-    seeds: dict[str, dict[str, dict[str, list[Any]]]] = {}
+    seeds: dict[str, dict[str, dict[str, list[DocumentResult]]]] = {}
     variants: dict[str, str | None] = {}
     for run in results.runs:
         if run.step is None:
@@ -57,7 +60,9 @@ def summarize(results: Results) -> Summary:
     for name in DEPTHS:
         depths = {
             model: {
-                corpus: found[model][name] for corpus, found in seeds.items() if name in found.get(model, {})
+                corpus: cast(list[DepthResult], found[model][name])
+                for corpus, found in seeds.items()
+                if name in found.get(model, {})
             }
             for model in variants
         }
@@ -67,10 +72,12 @@ def summarize(results: Results) -> Summary:
                 {corpus: depths[model][corpus] for corpus in shared} for model in (a, b) if model is not None
             ]
             for corpus in shared if b is not None else ():
-                gap = _or_reason(GapResult, compare, [side[corpus] for side in sides])
+                gap = _or_reason(
+                    GapResult, partial(compare, *(side[corpus] for side in sides)), sides[0][corpus][0]
+                )
                 summary.gaps.append(Comparison(corpus=corpus, name=name, a=a, b=b, result=gap))
             if len(shared) > 1:
-                ranges = _or_reason(SpreadResult, spread, sides)
+                ranges = _or_reason(SpreadResult, partial(spread, *sides), sides[0][shared[0]][0])
                 summary.spreads.append(Comparison(corpus=None, name=name, a=a, b=b, result=ranges))
     return summary
 
@@ -84,10 +91,11 @@ def _pairs(variants: dict[str, str | None]) -> list[tuple[str, str | None]]:
     return [(a, b) for index, a in enumerate(references) for b in ordered[index + 1 :]]
 
 
-def _or_reason(kind: Any, function: Callable[..., Any], sides: list[Any]) -> Any:
+def _or_reason(
+    kind: type[GapResult | SpreadResult], work_out: Callable[..., GapResult | SpreadResult], like: DepthResult
+) -> GapResult | SpreadResult:
     """One pair that can't be compared shouldn't cost the report its other rows."""
-    first = sides[0] if isinstance(sides[0], list) else next(iter(sides[0].values()))
     try:
-        return function(*sides, draws=first[0].draws, seed=first[0].seed)
+        return work_out(draws=like.draws, seed=like.seed)
     except ValueError as error:
         return kind(reason=str(error))

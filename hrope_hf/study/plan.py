@@ -1,31 +1,28 @@
-"""A study's runs, the checks made before the first of them, and their cost."""
+"""A study's runs, and the checks made before the first of them."""
 
 import hashlib
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from datasets import Dataset
 
-from hrope_hf.analysis.subject.settings import Settings
-from hrope_hf.analysis.subject.subject import model_hash, select_documents
+from hrope_hf.analysis.subject.sampling import select_documents
+from hrope_hf.core.live_models import model_hash
 from hrope_hf.core.public_names import public_name
 from hrope_hf.data import corpus_hash, make_windows, measure_density
 from hrope_hf.model.configuration_hrope import HRopeConfig
+from hrope_hf.model.variants import Variant
 from hrope_hf.results.intervals import MIN_DOCUMENTS
 from hrope_hf.training import TrainConfig
 from hrope_hf.training.run import data_hash
 from hrope_hf.training.starting_point import make_model, make_tokenizer
 from hrope_hf.training.trainer import training_arguments
 
-from .config import TRAINING_FLAGS, StudyConfig
-from .measurement import without_corpus_analyses
-
-# The sustained operations per second that the estimate assumes: round figures, not measurements.
-_RATES = {"a few CPU cores at 50 GFLOP/s": 50e9, "one GPU at 20 TFLOP/s": 20e12}
-_ASSUMED_VOCABULARY = 50_257
+from .analyses import Selection
+from .config import StudyConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,16 +32,16 @@ class Job:
     corpus: str
     model: str  # the variant, with its top frequency in a sweep
     training: TrainConfig
-    analysis: dict[str, Any]  # the keywords for measuring.measure
+    analysis: Selection
 
     @property
     def name(self) -> str:
         return f"{self.corpus}/{self.model}/seed-{self.training.seed}"
 
 
-def arms(config: StudyConfig) -> dict[str, tuple[str, float | None]]:
+def arms(config: StudyConfig) -> dict[str, tuple[Variant, float | None]]:
     """Each model's variant, and its top frequency if it is part of a sweep."""
-    found: dict[str, tuple[str, float | None]] = {}
+    found: dict[str, tuple[Variant, float | None]] = {}
     for variant in config.variants or ():
         # This also refuses an indexing that the variant can't take.
         shape = HRopeConfig.from_variant(
@@ -64,10 +61,9 @@ def arms(config: StudyConfig) -> dict[str, tuple[str, float | None]]:
 def make_jobs(config: StudyConfig) -> list[Job]:
     """The runs of a resolved config. A corpus finishes before the next starts, and a seed likewise."""
     assert config.data and config.seeds
-    flags = {name: getattr(config, name) for name in TRAINING_FLAGS if getattr(config, name) is not None}
     jobs: list[Job] = []
     for corpus, source in config.data.items():
-        fields = {**flags, **config.training, **config.per_corpus.get(corpus, {})}
+        fields = {**config.run_settings(), **config.training, **config.per_corpus.get(corpus, {})}
         if "from_checkpoint" not in fields:
             fields["preset"] = config.preset
         for seed in config.seeds:
@@ -77,27 +73,21 @@ def make_jobs(config: StudyConfig) -> list[Job]:
                 training = TrainConfig(
                     **own, data=source, out=out, variant=variant, seed=seed, resume=True
                 ).resolved()
-                analysis = {
-                    **config.analysis_keywords(),
-                    "context": training.context,
-                    "seed": config.analysis_seed,
-                }
+                analysis = config.selection(context=training.context, seed=config.analysis_seed)
                 if jobs and jobs[-1].corpus == corpus:
-                    analysis = without_corpus_analyses(analysis)
+                    analysis = analysis.of_model()
                 jobs.append(Job(corpus=corpus, model=model, training=training, analysis=analysis))
     return jobs
 
 
-def check_corpus(jobs: Sequence[Job]) -> tuple[Any, dict[str, str]]:
+def check_corpus(jobs: Sequence[Job]) -> tuple[Dataset, dict[str, str]]:
     """Raise now whatever would stop one corpus's runs later. Gives its held-out text, and inputs' hashes."""
     training, analysis, corpus = jobs[0].training, jobs[0].analysis, jobs[0].corpus
     assert training.context is not None
     held_out = training.read_held_out()
     digest = data_hash(corpus_hash(training.read_training()), corpus_hash(held_out))
 
-    sample, _ = select_documents(
-        held_out, Settings(max_documents=analysis["max_documents"], seed=analysis["seed"])
-    )
+    sample, _ = select_documents(held_out, analysis.settings)
     # A BPE of the sample is quick to train, and finds the paragraphs that the real one will.
     tokenizer = make_tokenizer(training, sample)
     windows = make_windows(sample, tokenizer, training.context)
@@ -150,37 +140,3 @@ def describe_plan(config: StudyConfig, jobs: Sequence[Job]) -> str:
         f"  measured  on at most {config.max_documents:,} held-out documents; windows of each: {limits}",
     ]
     return "\n".join(lines)
-
-
-def describe_cost(jobs: Sequence[Job]) -> str:
-    """Training's arithmetic, from the models' shapes alone, so that nothing has to be downloaded."""
-    counts = [_count(job.training) for job in jobs]
-    text = f"Training takes up to {sum(tokens for tokens, _, _ in counts):,} tokens in all"
-    if not all(weights for _, weights, _ in counts):
-        return f"{text}."
-    operations = sum(operations for _, _, operations in counts)
-    times = ", or ".join(f"{_duration(operations / rate)} on {machine}" for machine, rate in _RATES.items())
-    weights = [weights for _, weights, _ in counts]
-    return (
-        f"{text}, or about {operations:.1e} floating-point operations, for models of about "
-        f"{max(weights) / 1e6:.1f} million weights.\nEstimate: {times}. Both rates are assumed, and the "
-        f"analyses come on top.\nThe final weights take about {4 * sum(weights) / 1e6:,.0f} MB."
-    )
-
-
-def _count(training: Any) -> tuple[int, int, int]:
-    """Tokens, weights and operations. The last two are 0 for a checkpoint, whose shape is not known here."""
-    tokens = training.max_steps * training.batch_size * training.context
-    if training.from_checkpoint is not None:
-        return tokens, 0, 0
-    layers, width = training.num_hidden_layers, training.hidden_size
-    weights = 12 * layers * width**2 + (training.vocab_size or _ASSUMED_VOCABULARY) * width
-    # Six operations for each weight, and causal attention over half of the context on average.
-    return tokens, weights, tokens * 6 * (weights + layers * width * training.context)
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{seconds:.2g} seconds" if seconds < 10 else f"{seconds:.0f} seconds"

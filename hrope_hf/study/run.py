@@ -3,7 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+
+from datasets import Dataset
 
 from hrope_hf.analysis import Results
 from hrope_hf.core.folders import Plan, check_folder, working_in
@@ -11,9 +12,11 @@ from hrope_hf.training.presets import SIZES
 from hrope_hf.training.run import data_hash
 
 from .config import StudyConfig
-from .jobs import can_send, collect, is_finished, run_in_workers, run_job, worker_environments
+from .cost import describe_cost
+from .jobs import collect, is_finished, run_job
 from .measurement import finish, move_corpus_results
-from .plan import Job, arms, check_corpus, describe_cost, describe_plan, make_jobs
+from .plan import Job, arms, check_corpus, describe_plan, make_jobs
+from .workers import can_send, run_in_workers, worker_environments
 
 
 def run_study(config: StudyConfig) -> Path:
@@ -34,7 +37,7 @@ def run_study(config: StudyConfig) -> Path:
     out = check_folder(config.out, Plan(plan), resume=config.resume)
     print(describe_plan(config, jobs), flush=True)
 
-    held_out: dict[str, Any] = {}
+    held_out: dict[str, Dataset] = {}
     hashes: dict[str, str] = {}
     for corpus in config.data:
         held_out[corpus], found = check_corpus([job for job in jobs if job.corpus == corpus])
@@ -62,7 +65,8 @@ def _choose_workers(config: StudyConfig, jobs: Sequence[Job]) -> list[dict[str, 
     if config.workers is None:
         return environments[:1]
     raise ValueError(
-        "Workers can't share a corpus or a tokenizer that is in memory. Save it, or set workers=1."
+        "Workers can't share a corpus, a tokenizer or an analysis that is in memory. Save it, or set "
+        "workers=1."
     )
 
 

@@ -2,63 +2,65 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from hrope_hf.core.options import option
+from datasets import Dataset
+
+from hrope_hf.core.options import check_among, check_options, option, recorded_fields
 from hrope_hf.core.public_names import public_name, without_paths
+from hrope_hf.core.types import Record, StrPath, TokenizerSource
 from hrope_hf.data import load_corpus, load_held_out
-from hrope_hf.model.configuration_hrope import check_choice, variant_fields
+from hrope_hf.data.options import SourceOptions, TextOptions
+from hrope_hf.data.sources import Source
+from hrope_hf.model.configuration_hrope import Indexing, check_choice, variant_fields
+from hrope_hf.model.segmenter_rules import Rules
+from hrope_hf.model.variants import ParagraphSource, Variant
 
-from .presets import FINE_TUNING, SIZES
+from .presets import FINE_TUNING, SIZES, Preset
 
 # What a checkpoint fixes, and `from_checkpoint` therefore excludes.
 SHAPE_FIELDS = ("num_hidden_layers", "num_attention_heads", "hidden_size")
 FROM_SCRATCH_FIELDS = (*SHAPE_FIELDS, "preset", "tokenizer", "vocab_size", "paragraph_top_frequency")
-COUNTS = (
-    *SHAPE_FIELDS,
-    "batch_size",
-    "max_steps",
-    "ramp_steps",
-    "save_steps",
-    "max_eval_windows",
-    "max_held_out_documents",
-)
 
 
 @dataclass(kw_only=True)
-class TrainConfig:
+class RunSettings(TextOptions):
+    """The fields of `TrainConfig` that a study has under the same name, for all of its runs."""
+
+    max_steps: int | None = option("optimizer steps", least=1)
+    context: int | None = option("tokens in a window")
+    batch_size: int | None = option("windows in a step, over all devices and accumulation", least=1)
+    learning_rate: float | None = option("the peak rate, before cosine decay")
+    num_hidden_layers: int | None = option("layers", least=1)
+    num_attention_heads: int | None = option("heads", least=1)
+    hidden_size: int | None = option("width", least=1)
+    tokenizer: TokenizerSource | None = option("a tokenizer's name or folder; by default a BPE is trained")
+    vocab_size: int | None = option("the size of the BPE to train")
+    indexing: Indexing | None = option("running (the default) or nested")
+    save_steps: int | None = option(
+        "keep a checkpoint every this many steps; a study gives the depth at each", least=1
+    )
+    rules: Rules | None = option("prose, lines or code; by default chosen from the corpus")
+
+
+@dataclass(kw_only=True)
+class TrainConfig(RunSettings, SourceOptions):
     """Train one model on one corpus. A field left at None takes the preset's value."""
 
-    data: Any = field(metadata={"help": "a file, a folder, a Hub dataset or python-stdlib"})
-    out: str | Path = field(metadata={"help": "the folder for the checkpoint"})
-    variant: str | None = option("hrope_axial (the default), rand_axial, flat, ...")
-    from_checkpoint: str | Path | None = option("fine-tune this hRoPE checkpoint", flag="--from")
-    preset: str | None = option("size and schedule: demo, small (the default) or paper")
+    data: Source = field(metadata={"help": "a file, a folder, a Hub dataset or python-stdlib"})
+    out: StrPath = field(metadata={"help": "the folder for the checkpoint", "recorded": False})
+    variant: Variant | None = option("hrope_axial (the default), rand_axial, flat, ...")
+    from_checkpoint: StrPath | None = option("fine-tune this hRoPE checkpoint", flag="--from")
+    preset: Preset | None = option("size and schedule: demo, small (the default) or paper")
     seed: int = option("seeds the weights, the data order and the random control", 0)
-    resume: bool = option("continue an interrupted run in the same folder", False)
+    resume: bool = option("continue an interrupted run in the same folder", False, recorded=False)
 
-    text_column: str | None = option("the column that holds the text")
-    data_config: str | None = option("the config of a Hub dataset")
-    streaming: bool = option("stream a Hub dataset, and don't download it whole", False)
     max_documents: int | None = option("read at most this many documents of each split")
-    max_held_out_documents: int | None = option("a separate limit for the held-out split")
-    rules: str | None = option("prose, lines or code; by default chosen from the corpus")
-    tokenizer: str | Path | None = option("a tokenizer's name or folder; by default a BPE is trained")
-    vocab_size: int | None = option("the size of the BPE to train")
+    max_held_out_documents: int | None = option("a separate limit for the held-out split", least=1)
 
-    num_hidden_layers: int | None = option("layers")
-    num_attention_heads: int | None = option("heads")
-    hidden_size: int | None = option("width")
-    indexing: str | None = option("running (the default) or nested")
-    paragraph_source: str | None = option("text, random or periodic, in place of the variant's")
+    paragraph_source: ParagraphSource | None = option("text, random or periodic, in place of the variant's")
     paragraph_top_frequency: float | None = option("the fastest paragraph pair, in radians per paragraph")
-    model: dict[str, Any] = field(default_factory=dict, metadata={"help": "any other HRopeConfig field"})
+    model: Record = field(default_factory=dict, metadata={"help": "any other HRopeConfig field"})
 
-    context: int | None = option("tokens in a window")
-    batch_size: int | None = option("windows in a step, over all devices and accumulation")
-    max_steps: int | None = option("optimizer steps")
-    learning_rate: float | None = option("the peak rate, before cosine decay")
     warmup_steps: int | None = option("steps of linear warm-up")
     weight_decay: float = option("AdamW's weight decay", 0.1)
     momenta_learning_rate: float = option("the peak rate of a learned rotary matrix", 3e-3)
@@ -67,12 +69,9 @@ class TrainConfig:
         "converted in axial mode, and 0 means no ramp"
     )
     ramp_sentences_to: float | None = option("ramp the fastest sentence pair too, to this many radians")
-    ramp_steps: int | None = option("the length of the ramp; by default half of the run")
-    save_steps: int | None = option("keep a checkpoint every this many steps")
-    max_eval_windows: int | None = option("score at most this many held-out windows, evenly spread")
-    trainer: dict[str, Any] = field(
-        default_factory=dict, metadata={"help": "any other TrainingArguments field"}
-    )
+    ramp_steps: int | None = option("the length of the ramp; by default half of the run", least=1)
+    max_eval_windows: int | None = option("score at most this many held-out windows, evenly spread", least=1)
+    trainer: Record = field(default_factory=dict, metadata={"help": "any other TrainingArguments field"})
 
     def __post_init__(self) -> None:
         if self.variant is not None:
@@ -80,12 +79,9 @@ class TrainConfig:
         for name in ("indexing", "paragraph_source"):
             if getattr(self, name) is not None:
                 check_choice(name, getattr(self, name))
-        if self.preset is not None and self.preset not in SIZES:
-            raise ValueError(f"Unknown preset {self.preset!r}. Choose one of: {', '.join(SIZES)}.")
-        for name in COUNTS:
-            value = getattr(self, name)
-            if value is not None and (not isinstance(value, int) or value < 1):
-                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if self.preset is not None:
+            check_among("preset", self.preset, SIZES)
+        check_options(self)
         for name in (
             "learning_rate",
             "momenta_learning_rate",
@@ -117,26 +113,19 @@ class TrainConfig:
             self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
         )
 
-    def read_training(self) -> Any:
+    def read_training(self) -> Dataset:
         """The documents to train on."""
-        return load_corpus(self.data, "train", **self._reading(self.max_documents))
+        return load_corpus(self.data, "train", **self.reading(), max_documents=self.max_documents)
 
-    def read_held_out(self) -> Any:
+    def read_held_out(self) -> Dataset:
         """The documents that the run is scored on, and never sees."""
-        return load_held_out(self.data, **self._reading(self.max_held_out_documents or self.max_documents))
+        return load_held_out(
+            self.data, **self.reading(), max_documents=self.max_held_out_documents or self.max_documents
+        )
 
-    def _reading(self, limit: int | None) -> dict[str, Any]:
-        return {
-            "text_column": self.text_column,
-            "config": self.data_config,
-            "streaming": self.streaming,
-            "max_documents": limit,
-        }
-
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         """The settings that decide the result, with no local paths."""
-        record = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
-        del record["out"], record["resume"]
+        record = recorded_fields(self)
         for name in ("data", "from_checkpoint", "tokenizer"):
             if record[name] is not None:
                 record[name] = public_name(record[name])

@@ -3,14 +3,15 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import datasets
 import evaluate
 import numpy as np
 import torch
+from datasets import Dataset
 from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 IGNORE = -100
 
@@ -43,13 +44,13 @@ def window_sums(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return torch.stack([torch.stack(nats), (targets != IGNORE).sum(dim=1).float()], dim=1)
 
 
-def score(sums: Any) -> dict[str, float]:
+def score(sums: np.ndarray | torch.Tensor) -> dict[str, float]:
     """`token_loss`, `perplexity` and `tokens`, from the rows of `window_sums`."""
     metric = HeldOutLoss(keep_in_memory=True)
     return metric.compute(nats=sums[:, 0].tolist(), tokens=[int(count) for count in sums[:, 1]])
 
 
-def evenly_spread(windows: Any, limit: int | None) -> Any:
+def evenly_spread(windows: Dataset, limit: int | None) -> Dataset:
     """At most `limit` windows, from all through the corpus."""
     if limit is not None and limit < 1:
         raise ValueError(f"max_eval_windows must be at least 1, not {limit}.")
@@ -59,7 +60,7 @@ def evenly_spread(windows: Any, limit: int | None) -> Any:
 
 
 @torch.no_grad()
-def mean_loss(model: Any, windows: Any) -> dict[str, float]:
+def mean_loss(model: PreTrainedModel, windows: Dataset) -> dict[str, float]:
     """`score` for a stock or a bound model, outside a Trainer. It moves the model to any accelerator."""
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
     sums = []

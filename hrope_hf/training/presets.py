@@ -1,8 +1,12 @@
 """Model sizes and schedules, as `TrainConfig` fields."""
 
-from typing import Any
+from typing import Literal
 
-_SMALL: dict[str, Any] = {
+from hrope_hf.core.types import Record
+
+Preset = Literal["demo", "small", "paper"]
+
+_SMALL: Record = {
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
     "hidden_size": 128,
@@ -14,7 +18,7 @@ _SMALL: dict[str, Any] = {
     "warmup_steps": 40,
 }
 
-SIZES: dict[str, dict[str, Any]] = {
+SIZES: dict[Preset, Record] = {
     "demo": {**_SMALL, "batch_size": 2, "max_steps": 500, "warmup_steps": 20, "max_eval_windows": 128},
     "small": _SMALL,
     # The paper gives the shape, the batch and the steps. The tokenizer and the schedule are our choice.
@@ -32,7 +36,7 @@ SIZES: dict[str, dict[str, Any]] = {
 }
 
 # For a run that starts from a checkpoint, which brings its own shape and tokenizer.
-FINE_TUNING: dict[str, Any] = {
+FINE_TUNING: Record = {
     "context": 512,
     "batch_size": 4,
     "max_steps": 200,

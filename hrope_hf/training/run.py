@@ -2,19 +2,21 @@
 
 import hashlib
 import math
+import os
 import shutil
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from hrope_hf.core.folders import Plan, claim_folder
 from hrope_hf.core.safe_writes import read_json, write_json
-from hrope_hf.core.types import Fields
+from hrope_hf.core.types import Fields, Record, TokenizerSource
 from hrope_hf.data import corpus_hash, describe_corpus, make_windows, measure_density
-from hrope_hf.model.rotary import PARAGRAPH_ROW, initial_momenta
+from hrope_hf.model.rotary import initial_momenta
+from hrope_hf.model.variants import PARAGRAPH_ROW
 
 from .config import TrainConfig
 from .metrics import evenly_spread
@@ -69,9 +71,8 @@ def train(config: TrainConfig) -> Path:
     own_structure = not {"paragraph_starts", "sentence_starts"}.isdisjoint(documents.column_names)
     if config.from_checkpoint and not (model.config.rules or own_structure or config.rules):
         raise ValueError(
-            f"{config.from_checkpoint} is bound to no rules, as when it was trained on your "
-            "own boundaries. Give "
-            "a corpus with paragraph_starts or sentence_starts, or pass --rules to switch it to rules."
+            f"{config.from_checkpoint} is bound to no rules, as when it was trained on your own boundaries. "
+            "Give a corpus with paragraph_starts or sentence_starts, or pass --rules to switch it to rules."
         )
     model.bind_tokenizer(None if own_structure else tokenizer)
 
@@ -79,8 +80,8 @@ def train(config: TrainConfig) -> Path:
     epochs = args.max_steps * config.batch_size / len(windows)
     say(
         f"Training {model.config.variant_name}: {model.num_parameters():,} parameters, "
-        f"{args.max_steps:,} steps "
-        f"of {config.batch_size} × {config.context} tokens, {epochs:.2f} epochs, on {args.device.type}.",
+        f"{args.max_steps:,} steps of {config.batch_size} × {config.context} tokens, "
+        f"{epochs:.2f} epochs, on {args.device.type}.",
         flush=True,
     )
     trainer = HRopeTrainer(
@@ -99,9 +100,8 @@ def train(config: TrainConfig) -> Path:
         seconds = trainer.fit()
     except Exception:
         if args.should_save and last_checkpoint(out) is None:
-            (
-                out / PLAN_FILE
-            ).unlink()  # There is nothing to resume, so let corrected settings use the folder.
+            # There is nothing to resume, so let corrected settings use the folder.
+            (out / PLAN_FILE).unlink()
         raise
     history = list(trainer.state.log_history)
     metrics = trainer.evaluate(held_out_windows.select_columns(COLUMNS))
@@ -136,17 +136,17 @@ def train(config: TrainConfig) -> Path:
     trainer.accelerator.wait_for_everyone()
     say(
         f"Held-out loss {metrics['eval_loss']:.4f} nats, perplexity {metrics['eval_perplexity']:.1f}, over "
-        f"{metrics['eval_tokens']:,} tokens. Fastest turn: {fastest_turn:.3g} rad per "
-        f"paragraph. Saved in {out}"
+        f"{metrics['eval_tokens']:,} tokens. Fastest turn: {fastest_turn:.3g} rad per paragraph. "
+        f"Saved in {out}"
     )
     if args.push_to_hub:
         trainer.push_to_hub()
     return out
 
 
-def _folder_hash(source: str | Path | None) -> str | None:
+def _folder_hash(source: TokenizerSource | None) -> str | None:
     """Tells apart local checkpoints of one name, such as a study's `seed-0` folders."""
-    if source is None or not Path(source).is_dir():
+    if not isinstance(source, str | os.PathLike) or not Path(source).is_dir():
         return None
     digest = hashlib.sha256()
     for pattern in ("config.json", "*.safetensors", "tokenizer.json"):
@@ -180,7 +180,7 @@ def data_hash(training_hash: str, held_out_hash: str) -> str:
     return f"{training_hash}-{held_out_hash}"
 
 
-def _finish(out: Path, record: dict[str, Any], *, keep_checkpoints: bool) -> None:
+def _finish(out: Path, record: Record, *, keep_checkpoints: bool) -> None:
     # The record marks the run as finished, so nothing is removed until it is written.
     write_json(out / RECORD_FILE, record)
     (out / PLAN_FILE).unlink()
@@ -189,7 +189,7 @@ def _finish(out: Path, record: dict[str, Any], *, keep_checkpoints: bool) -> Non
             shutil.rmtree(folder)
 
 
-def _ramps(config: TrainConfig, model: Any) -> list[FrequencyRamp]:
+def _ramps(config: TrainConfig, model: PreTrainedModel) -> list[FrequencyRamp]:
     paragraph = config.ramp_to
     if paragraph is None and model.config.conversion == "axial" and _fastest_turn(model) < DEFAULT_RAMP:
         # Only the first time. A later run keeps the target that an earlier one chose.
@@ -206,7 +206,7 @@ def _ramps(config: TrainConfig, model: Any) -> list[FrequencyRamp]:
     ]
 
 
-def _fastest_turn(model: Any) -> float:
+def _fastest_turn(model: PreTrainedModel) -> float:
     return float(model.get_momenta()[PARAGRAPH_ROW].abs().max())
 
 
@@ -214,5 +214,5 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _curve(history: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
+def _curve(history: list[Record], key: str) -> list[Record]:
     return [{"step": entry["step"], "loss": _finite(entry[key])} for entry in history if key in entry]

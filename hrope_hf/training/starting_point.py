@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
+from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, TokenizersBackend, set_seed
 
 from hrope_hf.core.checkpoints import load_hrope_config, load_model
+from hrope_hf.core.types import Record
 from hrope_hf.data import choose_rules
 from hrope_hf.model.configuration_hrope import HRopeConfig, variant_fields
 from hrope_hf.model.modeling_hrope import HRopeForCausalLM
@@ -29,7 +30,7 @@ FIXED_BY_WEIGHTS = {
 END_OF_TEXT, PADDING = "<|endoftext|>", "<|padding|>"
 
 
-def train_bpe(documents: Any, vocab_size: int) -> TokenizersBackend:
+def train_bpe(documents: Dataset, vocab_size: int) -> TokenizersBackend:
     """A byte-level BPE of at most `vocab_size` tokens, which loses no character of any text."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if vocab_size < len(alphabet) + 2:
@@ -49,7 +50,7 @@ def train_bpe(documents: Any, vocab_size: int) -> TokenizersBackend:
     return TokenizersBackend(tokenizer_object=bpe, eos_token=END_OF_TEXT, pad_token=PADDING)
 
 
-def make_tokenizer(config: TrainConfig, documents: Any) -> Any:
+def make_tokenizer(config: TrainConfig, documents: Dataset) -> HRopeTokenizer:
     if config.from_checkpoint is not None:
         load_hrope_config(config.from_checkpoint)
         tokenizer = AutoTokenizer.from_pretrained(config.from_checkpoint, trust_remote_code=False)
@@ -63,9 +64,11 @@ def make_tokenizer(config: TrainConfig, documents: Any) -> Any:
     return HRopeTokenizer.wrap(tokenizer, rules=config.rules or choose_rules(documents))
 
 
-def make_model(config: TrainConfig, tokenizer: Any, mean_paragraph_tokens: float) -> Any:
+def make_model(
+    config: TrainConfig, tokenizer: HRopeTokenizer, mean_paragraph_tokens: float
+) -> HRopeForCausalLM:
     """The unbound starting model. For one seed, every variant gets the same weights."""
-    fields: dict[str, Any] = {"control_seed": config.seed}
+    fields: Record = {"control_seed": config.seed}
     if config.variant is not None:
         fields.update(variant_fields(config.variant))
     for name in ("indexing", "paragraph_source", "paragraph_top_frequency"):
@@ -85,8 +88,7 @@ def make_model(config: TrainConfig, tokenizer: Any, mean_paragraph_tokens: float
     if config.context > model.config.max_position_embeddings:
         raise ValueError(
             f"The context of {config.context} is longer than the model's "
-            f"{model.config.max_position_embeddings}. "
-            "Lower --context."
+            f"{model.config.max_position_embeddings}. Lower --context."
         )
     if model.config.paragraph_source != "text" and not model.config.has_paragraph_channel:
         raise ValueError(
@@ -100,7 +102,7 @@ def make_model(config: TrainConfig, tokenizer: Any, mean_paragraph_tokens: float
     return model
 
 
-def _fine_tuned_model(config: TrainConfig, fields: dict[str, Any]) -> Any:
+def _fine_tuned_model(config: TrainConfig, fields: Record) -> HRopeForCausalLM:
     assert config.from_checkpoint is not None
     saved = load_hrope_config(config.from_checkpoint)
     if fixed := sorted(config.model.keys() & FIXED_BY_WEIGHTS):
@@ -108,14 +110,14 @@ def _fine_tuned_model(config: TrainConfig, fields: dict[str, Any]) -> Any:
     _check_fields(config.model, type(saved))
     if fields.get("rotary_layout", saved.rotary_layout) != saved.rotary_layout:
         raise ValueError(
-            f"The checkpoint is {saved.variant_name}, and {config.variant} has another rotary "
-            "matrix. Leave out "
-            "--variant. For a control of this checkpoint, pass --paragraph-source random or periodic."
+            f"The checkpoint is {saved.variant_name}, and {config.variant} has another rotary matrix. "
+            "Leave out --variant. For a control of this checkpoint, pass --paragraph-source random or "
+            "periodic."
         )
     return load_model(config.from_checkpoint, dtype=torch.float32, **fields)
 
 
-def _shape(config: TrainConfig, tokenizer: Any) -> dict[str, Any]:
+def _shape(config: TrainConfig, tokenizer: HRopeTokenizer) -> Record:
     assert config.hidden_size is not None and config.num_attention_heads is not None
     if config.hidden_size % config.num_attention_heads:
         raise ValueError(

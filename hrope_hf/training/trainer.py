@@ -3,12 +3,16 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
+from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import RandomSampler
-from transformers import ProgressCallback, Trainer, TrainerState, TrainingArguments
+from torch.utils.data import RandomSampler, Sampler
+from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput
+
+from hrope_hf.core.types import Fields
+from hrope_hf.report.model_card import model_card
 
 from .config import TrainConfig
 from .metrics import IGNORE, score, window_sums
@@ -106,25 +110,36 @@ def last_checkpoint(folder: Path) -> Path | None:
 class LossBar(ProgressCallback):
     """Shows the losses on the progress bar, in place of a printed line for each."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         self.losses: dict[str, str] = {}
         if self.training_bar is not None:
             self.training_bar.mininterval = 1.0
 
-    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         # Only for the final score. The short ones in mid-run would flicker under the training bar.
         if self.training_bar is None:
             super().on_prediction_step(args, state, control, **kwargs)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if self.training_bar is not None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: Fields | None = None,
+        **kwargs: object,
+    ) -> None:
+        if self.training_bar is not None and logs:
             self.losses.update({name: f"{logs[name]:.3f}" for name in ("loss", "eval_loss") if name in logs})
             self.training_bar.set_postfix(self.losses, refresh=False)
 
 
 class HRopeTrainer(Trainer):
-    def __init__(self, *, momenta_learning_rate: float, **kwargs: Any) -> None:
+    def __init__(self, *, momenta_learning_rate: float, **kwargs: object) -> None:
         super().__init__(
             data_collator=collate,
             preprocess_logits_for_metrics=window_sums,
@@ -149,7 +164,7 @@ class HRopeTrainer(Trainer):
             self.state = state
         return None
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+    def _get_train_sampler(self, train_dataset: Dataset | None = None) -> Sampler:
         dataset = self.train_dataset if train_dataset is None else train_dataset
         if self.args.train_sampling_strategy != "random":
             return super()._get_train_sampler(dataset)
@@ -157,7 +172,7 @@ class HRopeTrainer(Trainer):
         batch = self.get_total_train_batch_size(self.args)
         return RandomSampler(dataset, num_samples=max(batch, len(dataset) // batch * batch))
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         is_new = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
         learned = self.model.get_decoder().rotary_emb.momenta_bias
@@ -169,15 +184,15 @@ class HRopeTrainer(Trainer):
             )
         return optimizer
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+    def evaluation_loop(
+        self, *args: object, metric_key_prefix: str = "eval", **kwargs: object
+    ) -> EvalLoopOutput:
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         # Trainer's own figure is a mean of batch means, which overweights short windows.
         output.metrics[f"{metric_key_prefix}_loss"] = output.metrics.pop(f"{metric_key_prefix}_token_loss")
         return output
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        from hrope_hf.report.model_card import model_card
-
+    def create_model_card(self, *args: object, **kwargs: object) -> None:
         folder = Path(self.args.output_dir)
         model_card(self.model.config, self.hub_model_id, folder).save(folder / "README.md")
 

@@ -8,7 +8,6 @@ from support import run_python
 
 import _hrope_launcher
 import hrope_hf
-from hrope_hf import cli
 from hrope_hf.cli.flags import build_parser, make_config
 
 
@@ -38,7 +37,6 @@ def test_every_command_has_help(command, capsys):
         _hrope_launcher.main([command, "--help"])
     assert stop.value.code == 0
     assert f"usage: hrope {command}" in capsys.readouterr().out
-    assert cli.COMMANDS.keys() == _hrope_launcher.COMMANDS.keys()
 
 
 def test_every_exported_name_exists():

@@ -25,7 +25,7 @@ from hrope_hf.analysis import (
     spread,
 )
 from hrope_hf.report import write_report
-from hrope_hf.report.blocks import Chart, Estimate, Table, Verdict
+from hrope_hf.report.blocks import Chart, Number, Table, Verdict
 from hrope_hf.report.findings import Findings
 from hrope_hf.report.headlines import headlines, summary_text
 from hrope_hf.report.sections import losses
@@ -162,7 +162,7 @@ def test_each_figure_is_saved_twice(report):
 
 
 def test_only_zero_is_shown_as_zero():
-    assert [Estimate(value).text for value in (0.0, -2e-5, 0.0006)] == ["+0.000", "-2e-05", "+0.001"]
+    assert [Number(value).text for value in (0.0, -2e-5, 0.0006)] == ["+0.000", "-2e-05", "+0.001"]
 
 
 def test_headlines_claim_no_more_than_the_checks_allow(deep):
@@ -217,7 +217,7 @@ def test_the_spread_is_the_library_s(deep, shallow):
     expected = spread({"a": deep, "b": other}, {"a": shallow, "b": other}, draws=50)
     _, _, first, _, second, difference = block(gaps, found, Table, "spread").rows[0]
     assert (first.value, second.value) == (expected.spread, expected.other_spread)
-    assert difference == Estimate(expected.difference, expected.difference_interval)
+    assert difference == Number(expected.difference, expected.difference_interval)
     assert plot(expected).axes[0].lines[-1].get_xdata() == [expected.difference]
 
 
@@ -267,4 +267,4 @@ def test_losses_are_means_over_seeds():
 
     found = findings(trained(0, 2.0), trained(1, 3.0))
     assert line(block(losses, found, Chart, "losses").figure.axes[0], "m") == [[1, 3.5], [3, 2.5]]
-    assert block(losses, found, Table, "losses").rows[0][3] == Estimate(2.5, (2.0, 3.0), spec=".3f")
+    assert block(losses, found, Table, "losses").rows[0][3] == Number(2.5, (2.0, 3.0), spec=".3f")

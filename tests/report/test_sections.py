@@ -23,7 +23,7 @@ from hrope_hf.report.blocks import Table
 from hrope_hf.report.findings import Findings
 from hrope_hf.report.page import render_page
 from hrope_hf.report.sections.paragraphs import example, shuffle, statistics, substitution
-from hrope_hf.results.corpus_statistics import Statistic
+from hrope_hf.results.estimates import Estimate
 
 HOSTILE = '<script>alert("x")</script> & $x^$ {0}\n\n=SUM(A1) </span><img src=x onerror=y>'
 
@@ -110,11 +110,11 @@ def test_statistics_are_set_against_the_order_of_depths():
     for run, strength in zip(results.runs, strengths.values(), strict=True):
         maps = planted_maps(lambda k, d, strength=strength: strength * well(k, d), documents=20)
         run.results["depth"] = estimate_depth(maps, draws=20)
-        narrow = Statistic(value=strength, interval=(strength - 0.1, strength + 0.1))
+        narrow = Estimate(value=strength, interval=(strength - 0.1, strength + 0.1))
         found = dict.fromkeys(STATISTICS, narrow) | {
-            "excess_overlap": Statistic(value=-strength, interval=(-3, 0)),
+            "excess_overlap": Estimate(value=-strength, interval=(-3, 0)),
             "decay_length": replace(narrow, value=abs(strength - 1)),
-            "half_life": Statistic(reason="none"),
+            "half_life": Estimate(reason="none"),
         }
         results.corpora[run.corpus].results["corpus_statistics"] = StatisticsResult(statistics=found)
     table = tables(statistics, results)["corpus statistics"]

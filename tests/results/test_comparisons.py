@@ -13,8 +13,7 @@ from hrope_hf.analysis import (
     spread,
     summarize,
 )
-from hrope_hf.results.depth import effect_from_sums
-from hrope_hf.results.effects import SiteSums
+from hrope_hf.results.effects import SiteSums, effect_from_sums
 
 
 def depth(scale=1.0, *, shift=0.0, baseline="same_paragraph", **maps):

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,8 @@ import yaml
 
 from hrope_hf import StudyConfig, run_study
 from hrope_hf.cli.flags import make_config
-from hrope_hf.study.jobs import worker_environments
 from hrope_hf.study.plan import make_jobs
+from hrope_hf.study.workers import worker_environments
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "study.yaml"
 
@@ -29,23 +30,23 @@ def test_the_demo_is_two_matched_runs_that_need_no_download():
 def test_every_seed_is_measured_on_the_same_sample():
     planned = jobs(preset="small", analysis_seed=7)
     assert {job.training.seed for job in planned} == {0, 1, 2}
-    assert all(job.analysis == {**planned[1].analysis, "seed": 7} for job in planned[1:])
+    assert all(job.analysis == planned[1].analysis.with_settings(seed=7) for job in planned[1:])
 
 
 def test_corpus_statistics_are_measured_once_for_each_corpus():
     planned = jobs(preset="small", data={"a": "a.txt", "b": "b.txt"})
-    assert [job.corpus for job in planned if "corpus_statistics" in job.analysis["analyses"]] == ["a", "b"]
+    assert [job.corpus for job in planned if "corpus_statistics" in job.analysis.names] == ["a", "b"]
 
 
 def test_an_example_adds_its_analysis():
     [job] = jobs(preset="demo", variants=["flat"], example="A.\n\nB.", options={"example": {"to": 0}})
-    assert job.analysis["analyses"][-1] == "example"
-    assert job.analysis["options"] == {"example": {"to": 0, "text": "A.\n\nB."}}
+    assert job.analysis.names[-1] == "example"
+    assert job.analysis.options == {"example": {"to": 0, "text": "A.\n\nB."}}
 
 
 def test_a_limit_on_windows_replaces_the_preset_s_limits():
     [job] = jobs(preset="demo", variants=["flat"], max_windows_per_document=2)
-    assert (job.analysis["max_windows_per_document"], job.analysis["window_limits"]) == (2, {})
+    assert (job.analysis.settings.max_windows_per_document, job.analysis.window_limits) == (2, {})
 
 
 def test_a_corpus_s_own_settings_win_over_the_study_s():
@@ -57,7 +58,9 @@ def test_a_corpus_s_own_settings_win_over_the_study_s():
         training={"weight_decay": 0.5},
         per_corpus={"b": {"rules": "lines", "context": 64}},
     )
-    assert [(job.training.rules, job.training.weight_decay, job.analysis["context"]) for job in planned] == [
+    assert [
+        (job.training.rules, job.training.weight_decay, job.analysis.settings.context) for job in planned
+    ] == [
         ("prose", 0.5, 512),
         ("lines", 0.5, 64),
     ]
@@ -126,7 +129,10 @@ def test_a_bad_setting_is_named_even_in_a_dry_run(settings, message):
 
 def test_the_example_file_lists_every_setting_and_is_valid():
     assert set(yaml.safe_load(EXAMPLE.read_text())) == {item.name for item in dataclasses.fields(StudyConfig)}
-    assert make_jobs(make_config(StudyConfig, {"config_file": EXAMPLE}).resolved())
+    planned = make_jobs(make_config(StudyConfig, {"config_file": EXAMPLE}).resolved())
+    listed = yaml.safe_load(EXAMPLE.read_text())
+    runs = itertools.product(listed["data"], listed["seeds"], listed["variants"])
+    assert [job.name for job in planned] == [f"{data}/{variant}/seed-{seed}" for data, seed, variant in runs]
 
 
 @pytest.mark.parametrize(

@@ -214,7 +214,7 @@ def test_the_command_takes_a_config_file_and_trainer_flags(corpus, tmp_path):
     [
         (["--variant", "axial"], "Unknown variant 'axial'. Choose one of: hrope_axial"),
         (["--num_attention_heads", "8"], "2 rotary pairs"),
-        (["--max-steps", "0"], "at least 1"),
+        (["--max-steps", "0"], "1 or more"),
         (["--per_device_train_batch_size", "3"], "global batch"),
         (["--hub_token", "hf_secret"], "hf auth login"),
         (["--model", "hiden_act=gelu"], "no field hiden_act"),

@@ -3,25 +3,31 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
+from datasets import Dataset
 
 from hrope_hf.analysis.probes.embeddings import Embedder
+from hrope_hf.analysis.registry import register_analysis
+from hrope_hf.analysis.subject.sampling import document_keys, document_seed, select_documents
 from hrope_hf.analysis.subject.settings import Settings
-from hrope_hf.analysis.subject.subject import Subject, select_documents
+from hrope_hf.analysis.subject.subject import Subject
 from hrope_hf.analysis.subject.sweeps import Sweep, run_sweep
 from hrope_hf.core.public_names import public_name
-from hrope_hf.data import choose_rules, corpus_hash
+from hrope_hf.core.types import Device, Fields, StrPath
+from hrope_hf.data import choose_rules
+from hrope_hf.data.sources import Source
 from hrope_hf.model.segmenter import PARAGRAPH, Segmenter
 from hrope_hf.model.segmenter_bytes import build_machine
 from hrope_hf.model.segmenter_offsets import character_offsets
-from hrope_hf.results.base import NOT_IDENTIFIABLE, Result
-from hrope_hf.results.corpus_statistics import Statistic, lag_sums, length_statistics, similarity_statistics
+from hrope_hf.model.segmenter_rules import Rules
+from hrope_hf.results.base import Result
+from hrope_hf.results.corpus_statistics import lag_sums, length_statistics, similarity_statistics
+from hrope_hf.results.estimates import NOT_IDENTIFIABLE, Estimate
 from hrope_hf.results.intervals import DRAWS, MIN_DOCUMENTS, draw_weights
 from hrope_hf.results.pairs import Arrays, document_key
 
@@ -51,7 +57,7 @@ class StatisticsResult(Result):
 
     kind = "corpus_statistics"
 
-    statistics: dict[str, Statistic]
+    statistics: dict[str, Estimate]
     # By lag in paragraphs: the similarity, less what it would be in a random order.
     overlap_curve: dict[int, float] = field(default_factory=dict)
     coherence_curve: dict[int, float] = field(default_factory=dict)
@@ -70,13 +76,13 @@ class StatisticsResult(Result):
 
 
 def corpus_statistics(
-    corpus: Any,
+    corpus: Source,
     *,
-    embedding_model: str | os.PathLike[str] | None = EMBEDDING_MODEL,
-    rules: str | None = None,
+    embedding_model: StrPath | None = EMBEDDING_MODEL,
+    rules: Rules | None = None,
     split: str | None = None,
     max_documents: int | None = None,
-    device: Any = None,
+    device: Device | None = None,
     seed: int = 0,
     draws: int = DRAWS,
     progress: bool = True,
@@ -89,7 +95,7 @@ def corpus_statistics(
     """
     settings = Settings(split=split, max_documents=max_documents, device=device, seed=seed, draws=draws)
     documents = select_documents(corpus, settings)[0]
-    keys = [document_key(corpus_hash([document])) for document in documents]
+    keys = document_keys(documents)
 
     def sweep(name: str, measure: Callable[[int, Arrays], Arrays]) -> Sweep:
         return run_sweep(name, keys, measure, folder=None, progress=progress, distributed=False)
@@ -97,17 +103,16 @@ def corpus_statistics(
     return _measure(documents, keys, rules or choose_rules(documents), embedding_model, settings, sweep)
 
 
-def run_corpus_statistics(
-    subject: Subject, *, embedding_model: str | None = EMBEDDING_MODEL
-) -> dict[str, Result]:
+@register_analysis("corpus_statistics", of_corpus=True)
+def measure_statistics(
+    subject: Subject, *, embedding_model: StrPath | None = EMBEDDING_MODEL
+) -> StatisticsResult:
+    """Eight statistics of the text."""
     rules = subject.tokenizer.rules
-    result = _measure(
-        subject.documents, subject.keys, rules, embedding_model, subject.settings, subject.sweep
-    )
-    return {"corpus_statistics": result}
+    return _measure(subject.documents, subject.keys, rules, embedding_model, subject.settings, subject.sweep)
 
 
-def split_paragraphs(document: Mapping[str, Any], segmenter: Segmenter) -> list[str]:
+def split_paragraphs(document: Fields, segmenter: Segmenter) -> list[str]:
     """By the document's own boundaries, or else by a segmenter over bytes, so that no tokenizer has a say."""
     text, starts = document["text"], document.get("paragraph_starts")
     if starts is None:
@@ -118,10 +123,10 @@ def split_paragraphs(document: Mapping[str, Any], segmenter: Segmenter) -> list[
 
 
 def _measure(
-    documents: Any,
+    documents: Dataset,
     keys: Sequence[int],
     rules: str,
-    embedding_model: str | os.PathLike[str] | None,
+    embedding_model: StrPath | None,
     settings: Settings,
     sweep: Callable[[str, Callable[[int, Arrays], Arrays]], Sweep],
 ) -> StatisticsResult:
@@ -132,7 +137,7 @@ def _measure(
     def measure(index: int, totals: Arrays) -> Arrays:
         paragraphs = split_paragraphs(documents[index], segmenter)
         words = [_WORD.findall(paragraph.casefold()) for paragraph in paragraphs]
-        generator = np.random.default_rng((settings.seed, keys[index] % 2**64))
+        generator = np.random.default_rng(document_seed(settings.seed, keys[index]))
         first = generator.integers(max(len(paragraphs) - MAX_PARAGRAPHS, 0) + 1)
         run = slice(first, first + MAX_PARAGRAPHS)
         record = {
@@ -145,22 +150,23 @@ def _measure(
         return record
 
     used = public_name(embedding_model) if embed else None
-    found = sweep(f"statistics-{document_key(embed and embedding_model) % 16**6:06x}", measure).documents
-    records = [found[key] for key in sorted(found)]
+    records = sweep(f"statistics-{document_key(embed and embedding_model) % 16**6:06x}", measure).records
     weights = draw_weights(len(records), settings.draws, settings.seed).astype(np.float64)
     if len(records) < MIN_DOCUMENTS:
         weights = weights[:1]
 
     similarity = partial(similarity_statistics, weights=weights)
-    *lexical, overlap_curve = similarity([record["overlap"] for record in records], fraction=1 / np.e)
-    coherence = half_life = Statistic(reason=missing)
+    overlap, excess, decay, overlap_curve = similarity(
+        [record["overlap"] for record in records], fraction=1 / np.e
+    )
+    coherence = half_life = Estimate(reason=missing)
     coherence_curve: dict[int, float] = {}
     if embed is not None:
         coherence, _, half_life, coherence_curve = similarity(
             [record["coherence"] for record in records], fraction=0.5
         )
     lengths = [record["lengths"] for record in records]
-    figures: list[Any] = [*lexical, *length_statistics(lengths, weights), coherence, half_life]
+    figures = [overlap, excess, decay, *length_statistics(lengths, weights), coherence, half_life]
     return StatisticsResult(
         statistics=dict(zip(STATISTICS, figures, strict=True)),
         overlap_curve=overlap_curve,
@@ -172,7 +178,7 @@ def _measure(
     )
 
 
-def _open_embedder(name: str | os.PathLike[str] | None, device: Any) -> tuple[Embedder | None, str | None]:
+def _open_embedder(name: StrPath | None, device: Device | None) -> tuple[Embedder | None, str | None]:
     """The embedder, or the reason that there is none."""
     if name is None or name == "none":
         return None, "no embedding model was chosen"

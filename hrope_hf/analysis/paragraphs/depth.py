@@ -2,23 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any, Unpack
+from typing import Literal, Unpack, get_args
 
 import numpy as np
 
 from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.registry import register_analysis
+from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
-from hrope_hf.analysis.subject.subject import Subject, Window, open_subject
+from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
+from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.sources import Source
 from hrope_hf.results import pairs
 from hrope_hf.results.base import Result
-from hrope_hf.results.curves import BASELINES
-from hrope_hf.results.depth import depth_from_documents, not_identifiable
-from hrope_hf.results.effects import DepthResult
+from hrope_hf.results.curves import BASELINES, CurveOptions
+from hrope_hf.results.depth import DepthResult, depth_from_documents, not_identifiable
 
 from .heads import HeadCells, head_depths
 
-LABELS = ("own", "text")
+Labels = Literal["own", "text"]
+LABELS: tuple[Labels, ...] = get_args(Labels)
 PERIODIC = (
     "the periodic control's own paragraph displacement is nearly a function of distance. "
     'Use group_by="text".'
@@ -26,46 +30,62 @@ PERIODIC = (
 
 
 def compression_depth(
-    checkpoint: Any, corpus: Any, *, rotate_by: str = "own", group_by: str = "own", **options: Unpack[Options]
+    checkpoint: Checkpoint,
+    corpus: Source,
+    *,
+    rotate_by: Labels = "own",
+    group_by: Labels = "own",
+    **options: Unpack[Options],
 ) -> DepthResult:
     """How much less a model attends across k paragraphs than inside one, at equal token distance.
 
     Args:
         checkpoint: A Hub name, a folder, a PEFT adapter or a live causal model, hRoPE or stock.
-        corpus: Any source that `load_corpus` takes.
+        corpus: Source source that `load_corpus` takes.
         rotate_by: The paragraph ids that the model is given: its "own" (a control's are not the text's), or
             the "text"'s.
         group_by: The paragraph ids that define k, from the same two.
         **options: The keywords common to all analyses; see docs/analysis.md.
     """
-    for name, labels in (("rotate_by", rotate_by), ("group_by", group_by)):
-        if labels not in LABELS:
-            raise ValueError(f'{name} is {labels!r}. Choose "own" or "text".')
+    check_labels(rotate_by=rotate_by, group_by=group_by)
     with open_subject(checkpoint, corpus, **options) as subject:
         return measure_depths(subject, rotate_by, [group_by])[group_by]
 
 
-def run_depth(subject: Subject, *, rotate_by: str = "own") -> dict[str, Result]:
+@register_analysis("depth")
+def measure_depth(subject: Subject, *, rotate_by: Labels = "own") -> dict[str, Result]:
     """The depth on the model's own labels and on the text's, from one pass."""
+    check_labels(rotate_by=rotate_by)
     depths = measure_depths(subject, rotate_by, LABELS)
     return {"depth": depths["own"], "depth_text": depths["text"]}
 
 
-def measure_depths(subject: Subject, rotate_by: str, group_by: Sequence[str]) -> dict[str, DepthResult]:
-    """A result for each entry of `group_by`."""
+def check_labels(**choices: str) -> None:
+    for name, labels in choices.items():
+        if labels not in LABELS:
+            raise ValueError(f'{name} is {labels!r}. Choose "own" or "text".')
+
+
+def measure_depths(
+    subject: Subject, rotate_by: Labels, group_by: Sequence[Labels], *, altered: str = ""
+) -> dict[Labels, DepthResult]:
+    """A result for each entry of `group_by`.
+
+    `altered` names a passing change to the model. Such a pass is saved apart, and is never by head.
+    """
     subject.require_paragraphs()
     # For all but the controls, "own" and "text" are one labelling, which is measured once.
     sources = {labels: subject.paragraph_source if labels == "own" else "text" for labels in LABELS}
     measurable = sorted({sources[labels] for labels in group_by} - {"periodic"})
     blank = DepthResult(
-        **asdict(subject.settings.curve),
+        **asdict(CurveOptions.of(subject.settings)),
         documents=len(subject.keys),
         baseline_depths=dict.fromkeys(BASELINES),
         baseline_intervals=dict.fromkeys(BASELINES),
     )
     results = {"periodic": not_identifiable(blank, PERIODIC)}
     if measurable:
-        sweep = _sweep(subject, sources[rotate_by], measurable)
+        sweep = _sweep(subject, sources[rotate_by], measurable, altered)
         results |= {source: _estimate(subject, sweep, source) for source in measurable}
     return {
         labels: replace(results[sources[labels]], rotate_by=rotate_by, group_by=labels) for labels in group_by
@@ -79,16 +99,14 @@ def paragraph_labels(subject: Subject, window: Window, source: str) -> np.ndarra
     return subject.inputs(window, source)["coordinates"][0, :, 0].cpu().numpy()
 
 
-def _sweep(subject: Subject, rotation: str, sources: Sequence[str]) -> Sweep:
-    options = subject.settings.curve
+def _sweep(subject: Subject, rotation: str, sources: Sequence[str], altered: str) -> Sweep:
+    options, by_head = CurveOptions.of(subject.settings), subject.settings.by_head and not altered
 
     def measure(index: int, totals: pairs.Arrays) -> pairs.Arrays:
         documents: dict[str, pairs.Arrays] = {source: {} for source in sources}
         for window in subject.windows(index):
             labels = {source: paragraph_labels(subject, window, source) for source in sources}
-            heads = {
-                source: HeadCells(labels[source], options) for source in sources if subject.settings.by_head
-            }
+            heads = {source: HeadCells(labels[source], options) for source in sources if by_head}
             attention = probe(list(heads.values()), **subject.inputs(window, rotation))
             y = pairs.take_log(attention[0].cpu().numpy())
             pairs.add_to_mean_map(totals, y)
@@ -102,15 +120,16 @@ def _sweep(subject: Subject, rotation: str, sources: Sequence[str]) -> Sweep:
         return record
 
     with probing(subject.model) as probe:
-        return subject.sweep(f"depth-{rotation}-by-{'-'.join(sources)}", measure)
+        return subject.sweep(f"depth{altered}-{rotation}-by-{'-'.join(sources)}", measure)
 
 
 def _estimate(subject: Subject, sweep: Sweep, source: str) -> DepthResult:
     settings = subject.settings
     documents = sweep.part(f"{source}/").documents
     result = depth_from_documents(
-        documents, sweep.totals, settings.curve, draws=settings.draws, seed=settings.seed
+        documents, sweep.totals, CurveOptions.of(settings), draws=settings.draws, seed=settings.seed
     )
-    if not settings.by_head or result.depth is None:
+    heads = sweep.part(f"heads/{source}/").totals
+    if not heads or result.depth is None:
         return result
-    return replace(result, **head_depths(sweep.part(f"heads/{source}/").totals, result, settings.curve))
+    return replace(result, **head_depths(heads, result, CurveOptions.of(settings)))

@@ -2,30 +2,33 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Literal, Unpack, get_args
 
 import numpy as np
 import torch
 from transformers import DynamicCache
 
-from hrope_hf.analysis.probes.attention import AttentionProbe, no_coordinates, probing
+from hrope_hf.analysis.probes.attention import AttentionProbe, probing
+from hrope_hf.analysis.registry import register_analysis
+from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
-from hrope_hf.analysis.subject.subject import NotApplicable, Subject, Window, open_subject
+from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep
-from hrope_hf.results.base import Result
-from hrope_hf.results.depth import effect_from_sums
-from hrope_hf.results.effects import EditResult, SiteSums
+from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.sources import Source
+from hrope_hf.results.effects import EditResult, SiteSums, effect_from_sums
 from hrope_hf.results.pairs import Arrays, add_padded
 
 from .heads import SiteLogs, head_effects
-from .interventions import Intervention, level_column
+from .interventions import Intervention, Level, level_column
 from .sites import SKIP_CAUSES, Site, Sites, find_sites
 
-EDITS = ("merge", "split")
+Edit = Literal["merge", "split"]
+EDITS: tuple[Edit, ...] = get_args(Edit)
 
 
 def fake_merge(
-    checkpoint: Any, corpus: Any, *, level: str = "paragraph", **options: Unpack[Options]
+    checkpoint: Checkpoint, corpus: Source, *, level: Level = "paragraph", **options: Unpack[Options]
 ) -> EditResult:
     """Give two adjacent paragraphs one index, and measure attention from the later to the earlier.
 
@@ -34,11 +37,11 @@ def fake_merge(
     """
     level_column(level)
     with open_subject(checkpoint, corpus, **options) as subject:
-        return measure_edits(subject, ["merge"], level)["merge"]
+        return measure_edits(subject, ["merge"], level=level)["merge"]
 
 
 def fake_split(
-    checkpoint: Any, corpus: Any, *, level: str = "paragraph", **options: Unpack[Options]
+    checkpoint: Checkpoint, corpus: Source, *, level: Level = "paragraph", **options: Unpack[Options]
 ) -> EditResult:
     """Give the second half of a paragraph a new index, and measure attention from it to the first half.
 
@@ -46,34 +49,16 @@ def fake_split(
     """
     level_column(level)
     with open_subject(checkpoint, corpus, **options) as subject:
-        return measure_edits(subject, ["split"], level)["split"]
+        return measure_edits(subject, ["split"], level=level)["split"]
 
 
-def run_merge(subject: Subject, *, level: str = "paragraph") -> dict[str, Result]:
-    return _run(subject, "merge", level)
-
-
-def run_split(subject: Subject, *, level: str = "paragraph") -> dict[str, Result]:
-    return _run(subject, "split", level)
-
-
-def _run(subject: Subject, edit: str, level: str) -> dict[str, Result]:
-    """When a suite asks for both edits alike, they share the unedited pass."""
-    if f"{edit}/{level}" not in subject.shared:
-        alike = [
-            name for name, given in subject.requested.items() if given.get("level", "paragraph") == level
-        ]
-        for name, result in measure_edits(
-            subject, [name for name in EDITS if name in (edit, *alike)], level
-        ).items():
-            subject.shared[f"{name}/{level}"] = result
-    return {edit: subject.shared[f"{edit}/{level}"]}
-
-
-def measure_edits(subject: Subject, edits: Sequence[str], level: str) -> dict[str, EditResult]:
-    """A result for each of `edits`."""
-    if not subject.is_hrope:
-        raise NotApplicable(no_coordinates(subject.model))
+@register_analysis(*EDITS)
+def measure_edits(
+    subject: Subject, edits: Sequence[str], *, level: Level = "paragraph"
+) -> dict[str, EditResult]:
+    """Attention under a fake merge or split. The two share the unedited pass."""
+    level_column(level)
+    subject.require_coordinates()
     if level == "paragraph" and "merge" in edits:
         subject.require_paragraphs()
     by_head = subject.settings.by_head
@@ -99,7 +84,9 @@ def measure_edits(subject: Subject, edits: Sequence[str], level: str) -> dict[st
     return {edit: _estimate(subject, sweep, edit, level) for edit in edits}
 
 
-def window_sites(subject: Subject, window: Window, coordinates: torch.Tensor, edit: str, level: str) -> Sites:
+def window_sites(
+    subject: Subject, window: Window, coordinates: torch.Tensor, edit: str, level: Level
+) -> Sites:
     """Where to edit a window. A control is edited on its own labels."""
     if level == "sentence":
         # Whether the last sentence goes on is not recorded, so it counts as cut whenever its paragraph does.
@@ -118,7 +105,7 @@ def window_sites(subject: Subject, window: Window, coordinates: torch.Tensor, ed
 def site_effects(
     probe: AttentionProbe,
     chosen: Sequence[tuple[str, Site]],
-    level: str,
+    level: Level,
     *,
     input_ids: torch.Tensor,
     coordinates: torch.Tensor,
@@ -158,7 +145,7 @@ def site_effects(
         yield edit, site, effect, logs_after.means(site) - logs_before.means(site) if by_head else None
 
 
-def _estimate(subject: Subject, sweep: Sweep, edit: str, level: str) -> EditResult:
+def _estimate(subject: Subject, sweep: Sweep, edit: str, level: Level) -> EditResult:
     keys = sorted(sweep.documents)
     table = np.stack([sweep.documents[key][edit] for key in keys])
     sums = SiteSums(documents=np.array(keys, np.int64), sums=table[:, 0], counts=table[:, 1].astype(np.int64))

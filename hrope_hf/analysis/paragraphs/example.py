@@ -1,20 +1,24 @@
 """One text's attention before and after an edit of its coordinates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
+from transformers import BatchEncoding
 
-from hrope_hf.analysis.probes.attention import no_coordinates, probing
+from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.passages import Passage, read_passages
 from hrope_hf.analysis.subject.settings import Options
-from hrope_hf.analysis.subject.subject import NotApplicable, Subject, open_subject
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.types import Checkpoint, Fields
 from hrope_hf.model.segmenter_offsets import token_spans
-from hrope_hf.results.base import Result, describe_estimate
+from hrope_hf.results.base import Result
+from hrope_hf.results.estimates import describe_estimate
 
-from .interventions import Intervention, level_column
+from .interventions import Intervention, Level, level_column
 
 _SHORTEST_OPENING = 60  # characters
 
@@ -27,9 +31,7 @@ class ExampleResult(Result):
 
     tokens: list[str]  # each token's characters, so that they join to the text; empty for an added BOS
     intervention: Intervention
-    queries: tuple[
-        int, int
-    ]  # the tokens whose attention is drawn on the text, from the first up to the second
+    queries: tuple[int, int]  # the start and stop of the tokens whose attention is drawn on the text
     coordinates: np.ndarray  # int64 [T, 3]
     edited_coordinates: np.ndarray
     before: np.ndarray  # float32 [T, T]
@@ -43,21 +45,15 @@ class ExampleResult(Result):
             f"change in log attention to earlier tokens {effect}"
         )
 
-    def _repr_html_(self) -> str:
-        # Imported late, as in `records.show_in_notebook`.
-        from hrope_hf.report.sections.paragraphs.example import text_view
-
-        return str(text_view(self)) + super()._repr_html_()
-
 
 def single_example(
-    checkpoint: Any,
+    checkpoint: Checkpoint,
     text: str,
-    intervention: Intervention | Mapping[str, Any] | None = None,
+    intervention: Intervention | Fields | None = None,
     *,
     select: str | None = None,
     to: int | None = None,
-    level: str = "paragraph",
+    level: Level = "paragraph",
     queries: Sequence[int] | None = None,
     **options: Unpack[Options],
 ) -> ExampleResult:
@@ -72,23 +68,27 @@ def single_example(
     """
     _check_text(text)
     with open_subject(checkpoint, [{"text": text}], **options) as subject:
-        choices = {"intervention": intervention, "select": select, "to": to, "queries": queries}
-        return run_example(subject, text=text, level=level, **choices)["example"]  # type: ignore[arg-type]
+        return measure_example(
+            subject, text=text, intervention=intervention, select=select, to=to, level=level, queries=queries
+        )
 
 
-def run_example(
+@register_analysis("example")
+def measure_example(
     subject: Subject,
     *,
     text: str | None = None,
-    intervention: Intervention | Mapping[str, Any] | None = None,
+    intervention: Intervention | Fields | None = None,
     select: str | None = None,
     to: int | None = None,
-    level: str = "paragraph",
+    level: Level = "paragraph",
     queries: Sequence[int] | None = None,
-) -> dict[str, ExampleResult]:
-    """Without `text`, the example is the first two paragraphs of a window of the corpus."""
-    if not subject.is_hrope:
-        raise NotApplicable(no_coordinates(subject.model))
+) -> ExampleResult:
+    """One text's attention before and after a relabelling.
+
+    Without `text`, the example is the first two paragraphs of a window of the corpus.
+    """
+    subject.require_coordinates()
     level_column(level)
     if intervention is not None and (select, to, level) != (None, None, "paragraph"):
         raise ValueError("An intervention says what to edit by itself. Leave out select, to and level.")
@@ -115,7 +115,7 @@ def run_example(
     change = after[start:stop, 1:start].log() - before[start:stop, 1:start].log()
     change = change[change.isfinite()]
     ends = np.maximum.accumulate(spans[:, 1]).tolist()
-    result = ExampleResult(
+    return ExampleResult(
         tokens=[text[first:last] for first, last in zip([0, *ends], [*ends[:-1], None], strict=False)],
         intervention=intervention,
         queries=(start, stop),
@@ -125,15 +125,14 @@ def run_example(
         after=after.numpy(),
         effect=change.double().mean().item() if len(change) else None,
     )
-    return {"example": result}
 
 
-def _check_text(text: Any) -> None:
+def _check_text(text: object) -> None:
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f"The example's text is {text!r}. Give the text itself, as one string.")
 
 
-def _encode(subject: Subject, text: str | None) -> tuple[str, Any]:
+def _encode(subject: Subject, text: str | None) -> tuple[str, BatchEncoding]:
     if text is None:
         passage = _choose_passage(subject)
         text = passage.text[: [*passage.paragraph_starts, None][2]].rstrip()
@@ -167,7 +166,7 @@ def _choose_passage(subject: Subject) -> Passage:
     return fallback
 
 
-def _second_unit(encoded: Any, level: str) -> tuple[int, int]:
+def _second_unit(encoded: BatchEncoding, level: Level) -> tuple[int, int]:
     tokens = np.flatnonzero(np.array(encoded[f"{level}_ids"]) == 1)
     if not len(tokens):
         raise ValueError(f"The example is a single {level}. Add another, or choose words with select.")

@@ -5,14 +5,14 @@ mean attention, as y is the log of the whole model's.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from hrope_hf.analysis.probes.attention import Block
+from hrope_hf.core.types import Record
 from hrope_hf.results.curves import MIN_PAIRS, CurveOptions, point_curve
-from hrope_hf.results.effects import DepthResult
+from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.pairs import Arrays, add_padded, cell_index, pool
 
 from .sites import Site
@@ -55,7 +55,7 @@ class HeadCells:
         return self._places[block.start]
 
 
-def head_depths(totals: Arrays, result: DepthResult, options: CurveOptions) -> dict[str, Any]:
+def head_depths(totals: Arrays, result: DepthResult, options: CurveOptions) -> Record:
     """The fields of `result` that `HeadCells`' pooled sums give, on its distances and displacements."""
     layers = [totals[str(layer)] for layer in range(len(totals) - 1)]
     depths = [[_depth(sums, totals["counts"], result, options) for sums in layer] for layer in layers]
@@ -84,7 +84,7 @@ class SiteLogs:
         return (sums / counts).numpy()
 
 
-def head_effects(total: np.ndarray, sites: int) -> dict[str, Any]:
+def head_effects(total: np.ndarray, sites: int) -> Record:
     """The fields of an `EditResult` for the sum over sites of the change in `SiteLogs.means`."""
     effects = [[float(value) if np.isfinite(value) else None for value in row] for row in total / sites]
     return {"head_effects": [row[:-1] for row in effects], "layer_effects": [row[-1] for row in effects]}

@@ -1,20 +1,22 @@
 """Edits of the paragraph or sentence coordinate, as plain data."""
 
 import operator
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Literal, Self, get_args
 
 import torch
 
-LEVELS = ("paragraph", "sentence")
+from hrope_hf.core.options import check_among
+from hrope_hf.core.types import Fields, Record
+
+Level = Literal["paragraph", "sentence"]
+LEVELS: tuple[Level, ...] = get_args(Level)
 ACTIONS = ("merge", "split", "relabel", "shift")
 
 
-def level_column(level: str) -> int:
+def level_column(level: Level) -> int:
     """The column of the coordinates, and the row of the momenta, that `level` names."""
-    if level not in LEVELS:
-        raise ValueError(f"Unknown level {level!r}. Choose from {', '.join(LEVELS)}.")
+    check_among("level", level, LEVELS)
     return LEVELS.index(level)
 
 
@@ -23,15 +25,14 @@ class Step:
     """One action on the tokens from `start` up to `stop`, or to the end."""
 
     action: str
-    level: str
+    level: Level
     start: int
     stop: int | None = None
     value: int = 0
 
     def __post_init__(self) -> None:
         level_column(self.level)
-        if self.action not in ACTIONS:
-            raise ValueError(f"Unknown action {self.action!r}. Choose from {', '.join(ACTIONS)}.")
+        check_among("action", self.action, ACTIONS)
         for name in ("start", "value") if self.stop is None else ("start", "stop", "value"):
             try:
                 # NumPy and torch integers become plain ones, which JSON can hold.
@@ -78,22 +79,22 @@ class Intervention:
     steps: tuple[Step, ...] = ()
 
     @classmethod
-    def merge(cls, at: int, *, level: str = "paragraph", stop: int | None = None) -> Self:
+    def merge(cls, at: int, *, level: Level = "paragraph", stop: int | None = None) -> Self:
         """Give the unit that begins at token `at` the index of the one before it."""
         return cls((Step("merge", level, at, stop),))
 
     @classmethod
-    def split(cls, at: int, *, level: str = "paragraph", stop: int | None = None) -> Self:
+    def split(cls, at: int, *, level: Level = "paragraph", stop: int | None = None) -> Self:
         """Begin a new unit at token `at`."""
         return cls((Step("split", level, at, stop),))
 
     @classmethod
-    def relabel(cls, start: int, stop: int | None = None, *, to: int, level: str = "paragraph") -> Self:
+    def relabel(cls, start: int, stop: int | None = None, *, to: int, level: Level = "paragraph") -> Self:
         """Give the tokens from `start` up to `stop` the index `to`. No other token changes."""
         return cls((Step("relabel", level, start, stop, to),))
 
     @classmethod
-    def shift(cls, start: int, stop: int | None = None, *, by: int, level: str = "paragraph") -> Self:
+    def shift(cls, start: int, stop: int | None = None, *, by: int, level: Level = "paragraph") -> Self:
         """Add `by` to the index of the tokens from `start` up to `stop`."""
         return cls((Step("shift", level, start, stop, by),))
 
@@ -111,12 +112,12 @@ class Intervention:
             step.apply_in_place(edited)
         return edited
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         """JSON data that `from_dict` reads back."""
         return {"steps": [asdict(step) for step in self.steps]}
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+    def from_dict(cls, data: Fields) -> Self:
         try:
             return cls(tuple(Step(**step) for step in data["steps"]))
         except (KeyError, TypeError) as error:

@@ -1,14 +1,19 @@
 """Attention pooled by paragraph: where a paragraph's queries look, with no control for distance."""
 
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
 from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
-from hrope_hf.results.base import NOT_IDENTIFIABLE, Result
+from hrope_hf.core.options import check_count
+from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.sources import Source
+from hrope_hf.results.base import Result
+from hrope_hf.results.estimates import NOT_IDENTIFIABLE
 from hrope_hf.results.intervals import MIN_DOCUMENTS
 from hrope_hf.results.pairs import Arrays
 
@@ -24,9 +29,8 @@ class PooledResult(Result):
 
     kind = "pooled"
 
-    shares: list[list[float]] = field(
-        default_factory=list
-    )  # [query's paragraph][key's], zero above the diagonal
+    # [query's paragraph][key's], zero above the diagonal
+    shares: list[list[float]] = field(default_factory=list)
     first_token: list[float] = field(default_factory=list)  # the rest of each row: the attention sink's share
     documents: list[int] = field(default_factory=list)  # behind each row
     reason: str | None = None
@@ -41,20 +45,17 @@ class PooledResult(Result):
 
 
 def pooled_attention(
-    checkpoint: Any, corpus: Any, *, paragraphs: int = PARAGRAPHS, **options: Unpack[Options]
+    checkpoint: Checkpoint, corpus: Source, *, paragraphs: int = PARAGRAPHS, **options: Unpack[Options]
 ) -> PooledResult:
     """Attention, averaged over layers and heads, among the first `paragraphs` paragraphs of each window."""
     with open_subject(checkpoint, corpus, **options) as subject:
-        return _measure(subject, paragraphs)
+        return measure_pooled(subject, paragraphs=paragraphs)
 
 
-def run_pooled(subject: Subject, *, paragraphs: int = PARAGRAPHS) -> dict[str, Result]:
-    return {"pooled": _measure(subject, paragraphs)}
-
-
-def _measure(subject: Subject, paragraphs: int) -> PooledResult:
-    if not isinstance(paragraphs, int) or paragraphs < 2:
-        raise ValueError(f"paragraphs is {paragraphs!r}. Give a whole number, 2 or more.")
+@register_analysis("pooled")
+def measure_pooled(subject: Subject, *, paragraphs: int = PARAGRAPHS) -> PooledResult:
+    """Attention pooled by paragraph."""
+    check_count("paragraphs", paragraphs, 2)
     subject.require_paragraphs()
 
     def measure(index: int, totals: Arrays) -> Arrays:

@@ -2,31 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
 from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.passages import Passage, read_passages
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
+from hrope_hf.core.options import check_count
+from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.sources import Source
 from hrope_hf.results import pairs
 from hrope_hf.results.base import Result
-from hrope_hf.results.curves import curves, reported_displacements
+from hrope_hf.results.curves import CurveOptions, curve_sample, reported_displacements
 from hrope_hf.results.intervals import MIN_DOCUMENTS, draw_weights
-from hrope_hf.results.shuffle import ShuffleDraws, ShuffleResult, average_shuffles
+from hrope_hf.results.shuffle import ShuffleDraws, ShuffleResult, change_from_curves
 
-from .depth import LABELS, PERIODIC, paragraph_labels
+from .depth import LABELS, PERIODIC, Labels, check_labels, paragraph_labels
 
 PERMUTATIONS = 5
 
 
 def paragraph_shuffle(
-    checkpoint: Any,
-    corpus: Any,
+    checkpoint: Checkpoint,
+    corpus: Source,
     *,
-    group_by: str = "own",
+    group_by: Labels = "own",
     permutations: int = PERMUTATIONS,
     **options: Unpack[Options],
 ) -> ShuffleResult:
@@ -39,13 +43,13 @@ def paragraph_shuffle(
             ignore the paragraphs, so compare it with other models on the text's.
         permutations: How many random orders to average. Each costs a forward pass.
     """
-    if group_by not in LABELS:
-        raise ValueError(f'group_by is {group_by!r}. Choose "own" or "text".')
+    check_labels(group_by=group_by)
     with open_subject(checkpoint, corpus, **options) as subject:
         return _measure(subject, [group_by], permutations)[group_by]
 
 
-def run_shuffle(subject: Subject, *, permutations: int = PERMUTATIONS) -> dict[str, Result]:
+@register_analysis("shuffle")
+def measure_shuffle(subject: Subject, *, permutations: int = PERMUTATIONS) -> dict[str, Result]:
     """The change on the model's own labels and on the text's, from the same passes."""
     changes = _measure(subject, LABELS, permutations)
     return {"shuffle": changes["own"], "shuffle_text": changes["text"]}
@@ -64,15 +68,14 @@ def _movable(passage: Passage) -> slice:
     return slice(int(passage.window.first_cut), len(passage.paragraph_starts) - passage.window.last_cut)
 
 
-def _measure(subject: Subject, group_by: Sequence[str], permutations: int) -> dict[str, ShuffleResult]:
-    if not isinstance(permutations, int) or permutations < 1:
-        raise ValueError(f"permutations is {permutations!r}. Give a whole number, 1 or more.")
+def _measure(subject: Subject, group_by: Sequence[Labels], permutations: int) -> dict[Labels, ShuffleResult]:
+    check_count("permutations", permutations, 1)
     subject.require_paragraphs()
     sources = {labels: subject.paragraph_source if labels == "own" else "text" for labels in group_by}
     measurable = sorted({*sources.values()} - {"periodic"})
     settings = subject.settings
     blank = ShuffleResult(
-        **asdict(settings.curve),
+        **asdict(CurveOptions.of(settings)),
         permutations=permutations,
         documents=len(subject.keys),
         draws=settings.draws,
@@ -92,7 +95,7 @@ def _sweep(subject: Subject, sources: Sequence[str], permutations: int) -> Sweep
         documents: dict[str, pairs.Arrays] = {}
         counts = np.zeros(2, np.int64)
         # Seeded by the document, so that models which share a tokenizer see the same orders.
-        generator = np.random.default_rng((subject.settings.seed, subject.keys[index] % 2**64))
+        generator = np.random.default_rng(subject.seed_of(index))
         for passage in read_passages(subject, index):
             orders = list(draw_orders(passage, permutations, generator))
             counts += [1, len(orders[0][_movable(passage)]) > 1]
@@ -116,7 +119,7 @@ def _sweep(subject: Subject, sources: Sequence[str], permutations: int) -> Sweep
 
 
 def _estimate(subject: Subject, sweep: Sweep, blank: ShuffleResult) -> ShuffleResult:
-    options = subject.settings.curve
+    options = CurveOptions.of(subject.settings)
     if blank.documents < MIN_DOCUMENTS:
         return replace(
             blank, reason=f"there are {blank.documents} documents, and {MIN_DOCUMENTS} are needed. Use more."
@@ -135,8 +138,8 @@ def _estimate(subject: Subject, sweep: Sweep, blank: ShuffleResult) -> ShuffleRe
         )
         return replace(blank, reason=reason)
     weights = draw_weights(blank.documents, blank.draws, blank.seed)
-    drawn = np.stack([curves(sums, weights, [options.baseline])[options.baseline][:, ks] for sums in orders])
+    drawn = np.stack([curve_sample(sums, weights, options.baseline)[:, ks] for sums in orders])
     sample = ShuffleDraws(
         documents=orders[0].documents, displacements=tuple(ks), curves=drawn.astype(np.float32)
     )
-    return average_shuffles([replace(blank, samples=(sample,))])
+    return change_from_curves([replace(blank, samples=(sample,))])

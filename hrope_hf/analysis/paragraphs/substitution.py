@@ -4,33 +4,48 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from hrope_hf.analysis.probes.attention import no_coordinates
+from hrope_hf.analysis.registry import register_analysis
+from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
-from hrope_hf.analysis.subject.subject import NotApplicable, Subject, Window, open_subject
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.types import Checkpoint
 from hrope_hf.data import measure_density
+from hrope_hf.data.sources import Source
+from hrope_hf.model import variants
+from hrope_hf.model.configuration_hrope import HRopeConfig
 from hrope_hf.model.coordinates import Chunk, compute_coordinates
-from hrope_hf.results.base import Interval, Result, describe_estimate
-from hrope_hf.results.depth import effect_sample
-from hrope_hf.results.effects import DOCUMENTS_ONLY, SiteSums
-from hrope_hf.results.intervals import MIN_DOCUMENTS, ROUNDING, draw_weights, mean_and_interval, uncertainty
+from hrope_hf.results.effects import SiteSums, effect_sample
+from hrope_hf.results.estimates import describe_estimate
+from hrope_hf.results.intervals import (
+    DOCUMENTS_ONLY,
+    MIN_DOCUMENTS,
+    ROUNDING,
+    Interval,
+    draw_weights,
+    mean_and_interval,
+    uncertainty,
+)
 from hrope_hf.results.pairs import Arrays
+from hrope_hf.results.seeds import DocumentResult
 
-IDS = ("true", "periodic", "random", "constant")
-SOURCES = {"true": "text", "periodic": "periodic", "random": "random"}
+# The model's paragraph sources, by what a result calls them.
+SOURCES = {"true": "text"} | {name: name for name in sorted(variants.SOURCES) if name != "text"}
+IDS = (*SOURCES, "constant")
 LOGITS_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class SubstitutionResult(Result):
+class SubstitutionResult(DocumentResult):
     """Loss in nats per predicted token under "true", "periodic", "random" and "constant" paragraph ids."""
 
     kind = "substitution"
+    setup = ("own",)
 
     own: str = "true"  # the ids that the model is ordinarily given
     losses: dict[str, float] = field(default_factory=dict)
@@ -74,30 +89,31 @@ class SubstitutionResult(Result):
         )
         return f"loss {self.losses[self.own]:.3f} under {self.own} ids, {costs}; {self.verdict}"
 
+    def document_keys(self) -> list[np.ndarray]:
+        return [sums["true"].documents for sums in self.sums]
 
-def substitute(checkpoint: Any, corpus: Any, **options: Unpack[Options]) -> SubstitutionResult:
+    @classmethod
+    def mean_of(cls, seeds: Sequence["SubstitutionResult"]) -> "SubstitutionResult":
+        return _costs_from_sums(seeds)
+
+
+def substitute(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options]) -> SubstitutionResult:
     """Held-out loss of an hRoPE model under true, periodic, random and constant paragraph ids.
 
     Tokens and the other two coordinates stay as they are. Periodic and random paragraphs are as long, on
     average, as the true ones in the measured windows; a control keeps the length that it was trained with.
     """
     with open_subject(checkpoint, corpus, needs="head", **options) as subject:
-        return _measure(subject)
+        return measure_substitution(subject)
 
 
-def run_substitute(subject: Subject) -> dict[str, Result]:
-    return {"substitute": _measure(subject)}
-
-
-def average_substitutions(seeds: Sequence[SubstitutionResult]) -> SubstitutionResult:
-    """The mean over seeds of one model on the same documents, with their variance added to the intervals."""
+def _costs_from_sums(seeds: Sequence[SubstitutionResult]) -> SubstitutionResult:
+    """The costs of one model, or the mean costs of several seeds, from their `sums`."""
     first, sums = seeds[0], tuple(part for result in seeds for part in result.sums)
     keys, counts = sums[0]["true"].documents, sums[0]["true"].counts
-    if not all(np.array_equal(part["true"].documents, keys) for part in sums):
-        raise ValueError("These losses were measured on different documents. Use one corpus, split and seed.")
     weights = draw_weights(len(keys), first.draws, first.seed)
-    samples = {ids: effect_sample([part[ids] for part in sums], weights) for ids in IDS}
-    costs = {ids: mean_and_interval(samples[ids] - samples[first.own]) for ids in IDS}
+    samples = {ids: effect_sample([part[ids] for part in sums], weights) for ids in sums[0]}
+    costs = {ids: mean_and_interval(samples[ids] - samples[first.own]) for ids in samples}
     result = replace(
         first,
         losses={ids: float(sample[:, 0].mean()) for ids, sample in samples.items()},
@@ -114,9 +130,10 @@ def average_substitutions(seeds: Sequence[SubstitutionResult]) -> SubstitutionRe
     return replace(result, intervals=intervals, uses_channel=intervals["constant"][0] > ROUNDING)
 
 
-def _measure(subject: Subject) -> SubstitutionResult:
-    if not subject.is_hrope:
-        raise NotApplicable(no_coordinates(subject.model))
+@register_analysis("substitute", needs="head")
+def measure_substitution(subject: Subject) -> SubstitutionResult:
+    """Loss under other paragraph ids."""
+    subject.require_coordinates()
     subject.require_paragraphs()
     has_channel = bool(subject.model.get_momenta()[0].any())
     # A copy, since a live model's config is the user's.
@@ -151,7 +168,7 @@ def _measure(subject: Subject) -> SubstitutionResult:
         seed=subject.settings.seed,
         sums=(sums,),
     )
-    return average_substitutions([result])
+    return _costs_from_sums([result])
 
 
 def _mean_paragraph_tokens(subject: Subject) -> float:
@@ -161,7 +178,7 @@ def _mean_paragraph_tokens(subject: Subject) -> float:
     return mean
 
 
-def _nats(subject: Subject, window: Window, config: Any, ids: str) -> float:
+def _nats(subject: Subject, window: Window, config: HRopeConfig, ids: str) -> float:
     """The window's summed loss. The head runs on a few rows at a time, so no [T, vocab] tensor is made."""
     tokens = window.input_ids[None]
     positions = np.arange(tokens.shape[1])[None]

@@ -1,26 +1,27 @@
 """Merges and splits made in the text itself, for models that have no paragraph coordinate to edit."""
 
 import inspect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from hrope_hf.analysis.probes.attention import AttentionProbe, probing
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.passages import Passage, read_passages
+from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
-from hrope_hf.analysis.subject.subject import Subject, Window, open_subject
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.types import Checkpoint, Record
+from hrope_hf.data.sources import Source
 from hrope_hf.model.segmenter_offsets import first_visible
-from hrope_hf.results.base import Result
-from hrope_hf.results.depth import effect_from_sums
-from hrope_hf.results.effects import EditResult, SiteSums
+from hrope_hf.results.effects import EditResult, SiteSums, effect_from_sums
 from hrope_hf.results.pairs import Arrays
 
-from .edits import EDITS
 from .sites import SKIP_CAUSES, Site, find_sites
 
 # "unchanged": the edit alters no token. "unaligned": no measured pair of tokens survives it.
@@ -41,45 +42,31 @@ class _Rewrite:
     keys: np.ndarray
 
 
-def text_merge(checkpoint: Any, corpus: Any, **options: Unpack[Options]) -> EditResult:
+def text_merge(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options]) -> EditResult:
     """Replace a paragraph separator with a space, and measure attention from after it to before it.
 
     It works on any causal model. Tokens and distances change too, so it is not comparable with `fake_merge`.
     """
     with open_subject(checkpoint, corpus, **options) as subject:
-        return _measure(subject, ["merge"])["merge"]
+        return measure_text_edits(subject, ["text_merge"])["text_merge"]
 
 
-def text_split(checkpoint: Any, corpus: Any, **options: Unpack[Options]) -> EditResult:
+def text_split(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options]) -> EditResult:
     """Put a separator in the middle of a paragraph, and measure attention across it. See `text_merge`."""
     with open_subject(checkpoint, corpus, **options) as subject:
-        return _measure(subject, ["split"])["split"]
+        return measure_text_edits(subject, ["text_split"])["text_split"]
 
 
-def run_text_merge(subject: Subject) -> dict[str, Result]:
-    return _run(subject, "merge")
-
-
-def run_text_split(subject: Subject) -> dict[str, Result]:
-    return _run(subject, "split")
-
-
-def _run(subject: Subject, edit: str) -> dict[str, Result]:
-    """A suite that asks for both makes the unedited pass once."""
-    name = f"text_{edit}"
-    if name not in subject.shared:
-        wanted = [other for other in EDITS if other == edit or f"text_{other}" in subject.requested]
-        subject.shared |= {f"text_{other}": result for other, result in _measure(subject, wanted).items()}
-    return {name: subject.shared[name]}
-
-
-def _measure(subject: Subject, edits: Sequence[str]) -> dict[str, EditResult]:
+@register_analysis("text_merge", "text_split")
+def measure_text_edits(subject: Subject, names: Sequence[str]) -> dict[str, EditResult]:
+    """Attention when a separator becomes a space, or the reverse. The two share the unedited pass."""
+    edits = [name.removeprefix("text_") for name in names]
     if "merge" in edits:
         subject.require_paragraphs()
     columns = ("sum", "sites", *CAUSES)
 
     def measure(index: int, totals: Arrays) -> Arrays:
-        tally: dict[str, Any] = {edit: Counter() for edit in edits}
+        tally: dict[str, dict[str, float]] = {edit: defaultdict(float) for edit in edits}
         for passage in read_passages(subject, index):
             window, spans = passage.tokenize(subject)
             rewrites = [
@@ -88,7 +75,8 @@ def _measure(subject: Subject, edits: Sequence[str]) -> dict[str, EditResult]:
                 for rewrite in _rewrites(subject, passage, window, spans, edit, tally[edit])
             ]
             for edit, effect in _effects(subject, probe, window, rewrites):
-                tally[edit].update({"sum": effect, "sites": 1} if np.isfinite(effect) else {"unaligned": 1})
+                tally[edit]["sites" if np.isfinite(effect) else "unaligned"] += 1
+                tally[edit]["sum"] += effect if np.isfinite(effect) else 0
         return {edit: np.array([tally[edit][column] for column in columns], np.float64) for edit in edits}
 
     with probing(subject.model) as probe:
@@ -105,18 +93,26 @@ def _measure(subject: Subject, edits: Sequence[str]) -> dict[str, EditResult]:
             draws=subject.settings.draws,
             seed=subject.settings.seed,
         )
-        results[edit] = effect_from_sums(template, [SiteSums(documents=keys, sums=effects, counts=sites)])
+        results[f"text_{edit}"] = effect_from_sums(
+            template, [SiteSums(documents=keys, sums=effects, counts=sites)]
+        )
     return results
 
 
 def _rewrites(
-    subject: Subject, passage: Passage, window: Window, spans: np.ndarray, edit: str, skipped: Counter[str]
+    subject: Subject,
+    passage: Passage,
+    window: Window,
+    spans: np.ndarray,
+    edit: str,
+    skipped: dict[str, float],
 ) -> Iterator[_Rewrite]:
     """Each usable site's rewrite. The rest are counted in `skipped`."""
     places = first_visible(passage.text, spans)
-    cuts: dict[str, Any] = {"first_cut": window.first_cut, "last_cut": window.last_cut}
+    cuts: Record = {"first_cut": window.first_cut, "last_cut": window.last_cut}
     sites = find_sites(edit, window.paragraph_ids, **cuts, inner=_split_points(passage, window, places))
-    skipped.update(sites.skipped)
+    for cause, count in sites.skipped.items():
+        skipped[cause] += count
     separator = "\n" if subject.tokenizer.rules == "lines" else "\n\n"
     before = _token_keys(passage.text, spans)
     for site in sites.usable:
@@ -198,7 +194,7 @@ def _effects(
         yield rewrite.edit, change[change.isfinite()].double().mean().item()
 
 
-def can_reuse_prefix(backbone: Any) -> bool:
+def can_reuse_prefix(backbone: PreTrainedModel) -> bool:
     """Whether all that the model keeps of earlier tokens is a cache that can be cut short."""
     layers = {*(getattr(backbone.config.get_text_config(), "layer_types", None) or ())}
     return (

@@ -1,24 +1,29 @@
 """The curvature of tokens' paths over a corpus."""
 
 import copy
-from typing import Any, Unpack
+from dataclasses import dataclass, field
+from typing import Unpack
 
 import numpy as np
 import torch
 from scipy import stats
+from transformers import PreTrainedModel
 
 from hrope_hf.analysis.probes.hidden_states import Tracer
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.encoder_windows import any_windows, ordinary_tokens
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.checkpoints import open_model
 from hrope_hf.core.options import check_count, check_switch
+from hrope_hf.core.types import Checkpoint, Record
+from hrope_hf.data.sources import Source
 from hrope_hf.results.base import Result
-from hrope_hf.results.estimates import Bootstrap, Mean, divide, listed, tally
+from hrope_hf.results.estimates import Bootstrap, Estimate, describe_number, divide, listed, tally
+from hrope_hf.results.intervals import Interval
 from hrope_hf.results.pairs import Arrays, add_padded
 
 from .geometry import FLAT, SHARP, Shape, defined_mean, measure_shape, null_angle_share, null_ratios
-from .results import CurvatureResult
 
 NULL_DRAWS = 1000
 FIGURES = ("flat_share", "sharp_share", "mean_angle", "length_to_chord")
@@ -27,9 +32,57 @@ BRANCHES = ("attention", "feed_forward", "other")
 BOUNDARY_BINS = (0, 1, 2, 4, 8, 16, 32)
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CurvatureResult(Result):
+    """How tokens' paths through the layers bend, against random directions and an untrained copy."""
+
+    kind = "curvature"
+
+    flat_share: float | None  # of the turning angles, under 80°; None if every step has zero length
+    sharp_share: float | None  # over 100°
+    mean_angle: float | None
+    length_to_chord: float | None
+    null_flat_share: float
+    null_sharp_share: float
+    null_length_to_chord: float | None
+
+    # The keys of these five are the names of the figures above.
+    intervals: dict[str, Interval | None]
+    over_null: dict[str, Estimate]  # the figure less the null's
+    p_values: dict[str, float | None]  # two-sided, against the null
+    untrained: dict[str, Estimate] = field(default_factory=dict)  # only with untrained=True
+    over_untrained: dict[str, Estimate] = field(default_factory=dict)
+
+    # By "attention", "feed_forward" and "other"; empty if the model's layers are of an unknown make.
+    turn_shares: dict[str, Estimate]
+    layer_turn_shares: dict[str, list[float | None]]
+    layer_angles: list[float | None]  # entry l is the turn from layer l's step to the next layer's
+    angle_counts: list[int]  # in 180 bins of one degree
+
+    # By the distance in tokens from a paragraph's first token. A key is the least distance of its bin.
+    boundary_angles: dict[int, Estimate]
+    boundary_ratios: dict[int, Estimate]
+
+    last_state: str
+    tokens: int
+    undefined_angles: int  # beside a step of zero length, and left out
+    undefined_ratios: int  # of a path that ends where it began
+    documents: int
+    null_draws: int
+
+    def describe(self) -> str:
+        return (
+            f"flat_share={describe_number(self.flat_share)}, "
+            f"sharp_share={describe_number(self.sharp_share)}, "
+            f"length_to_chord={describe_number(self.length_to_chord)}, "
+            f"null_length_to_chord={describe_number(self.null_length_to_chord)}, tokens={self.tokens}, "
+            f"last state: {self.last_state}"
+        )
+
+
 def curvature(
-    checkpoint: Any,
-    corpus: Any,
+    checkpoint: Checkpoint,
+    corpus: Source,
     *,
     final_norm: bool = False,
     untrained: bool = False,
@@ -42,7 +95,7 @@ def curvature(
 
     Args:
         checkpoint: A Hub name, a folder or a live model: an encoder such as BERT, or a causal model.
-        corpus: Any source that `load_corpus` takes.
+        corpus: Source source that `load_corpus` takes.
         final_norm: Take the last state after the model's final norm. By default it is taken before, so that
             every step is one layer's work. BERT has no such norm.
         untrained: Also measure a freshly initialised copy of the model, which doubles the time.
@@ -50,16 +103,10 @@ def curvature(
         **options: The keywords common to all analyses; see docs/analysis.md.
     """
     with open_subject(checkpoint, corpus, needs="encoder", **options) as subject:
-        return _measure(subject, final_norm, untrained, null_draws)
+        return measure_curvature(subject, final_norm=final_norm, untrained=untrained, null_draws=null_draws)
 
 
-def run_curvature(
-    subject: Subject, *, final_norm: bool = False, untrained: bool = False, null_draws: int = NULL_DRAWS
-) -> dict[str, Result]:
-    return {"curvature": _measure(subject, final_norm, untrained, null_draws)}
-
-
-def untrained_copy(backbone: Any, seed: int) -> Any:
+def untrained_copy(backbone: PreTrainedModel, seed: int) -> PreTrainedModel:
     """The same architecture as transformers initialises it. The caller's random state is kept."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
@@ -67,7 +114,11 @@ def untrained_copy(backbone: Any, seed: int) -> Any:
     return open_model(fresh, device=backbone.device, dtype=backbone.dtype).eval()
 
 
-def _measure(subject: Subject, final_norm: bool, untrained: bool, null_draws: int) -> CurvatureResult:
+@register_analysis("curvature", needs="encoder")
+def measure_curvature(
+    subject: Subject, *, final_norm: bool = False, untrained: bool = False, null_draws: int = NULL_DRAWS
+) -> CurvatureResult:
+    """How tokens' paths through the layers bend."""
     check_switch("untrained", untrained)
     check_count("null_draws", null_draws, 1)
     seed = subject.settings.seed
@@ -78,7 +129,7 @@ def _measure(subject: Subject, final_norm: bool, untrained: bool, null_draws: in
     def measure(index: int, totals: Arrays) -> Arrays:
         record: Arrays = {}
         # Each document has its own draws, so the interval over documents covers their noise as well.
-        generator = np.random.default_rng((seed, subject.keys[index] % 2**64))
+        generator = np.random.default_rng(subject.seed_of(index))
         for window in any_windows(subject, index):
             kept, inputs = ordinary_tokens(subject, window), subject.inputs(window)
             if not kept.any():
@@ -98,10 +149,9 @@ def _measure(subject: Subject, final_norm: bool, untrained: bool, null_draws: in
     )
     if not sweep.totals:
         raise ValueError("The corpus has no window with an ordinary token in it. Use longer texts.")
-    records = [sweep.documents[key] for key in sorted(sweep.documents)]
-    bootstrap = Bootstrap(records, draws=subject.settings.draws, seed=seed)
+    bootstrap = subject.bootstrap(sweep)
     figures = {name: bootstrap.mean(name) for name in (*FIGURES, "null_length_to_chord")}
-    values: dict[str, Any] = {name: figure.value for name, figure in figures.items()}
+    values: Record = {name: figure.value for name, figure in figures.items()}
     chance = null_angle_share(width)
     return CurvatureResult(
         **values,
@@ -150,8 +200,8 @@ def _boundary_bins(paragraph_ids: np.ndarray) -> np.ndarray:
     return np.where(paragraph_ids > paragraph_ids[0], np.digitize(distances, BOUNDARY_BINS) - 1, -1)
 
 
-def _against_null(bootstrap: Bootstrap, chance: float) -> dict[str, Any]:
-    excess: dict[str, Mean] = {}
+def _against_null(bootstrap: Bootstrap, chance: float) -> Record:
+    excess: dict[str, Estimate] = {}
     p_values: dict[str, float | None] = dict.fromkeys(TESTED)
     for name in TESTED:
         is_count = name != "length_to_chord"
@@ -170,8 +220,8 @@ def _against_null(bootstrap: Bootstrap, chance: float) -> dict[str, Any]:
     return {"over_null": excess, "p_values": p_values}
 
 
-def _detail_fields(bootstrap: Bootstrap, totals: Arrays) -> dict[str, Any]:
-    fields: dict[str, Any] = {
+def _detail_fields(bootstrap: Bootstrap, totals: Arrays) -> Record:
+    fields: Record = {
         "layer_angles": listed(divide(*totals["layer_angles"])),
         "angle_counts": totals["angle_counts"].tolist(),
         **dict(

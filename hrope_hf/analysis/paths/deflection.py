@@ -1,29 +1,67 @@
 """How a cue deflects the path of an ambiguous word."""
 
-from collections.abc import Sequence
-from typing import Any, Unpack
+from dataclasses import dataclass
+from typing import Unpack
 
 import numpy as np
 import torch
 
 from hrope_hf.analysis.probes.hidden_states import Tracer
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.encoder_windows import text_window
+from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
-from hrope_hf.analysis.subject.subject import Subject, Window, open_subject
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.types import Checkpoint
 from hrope_hf.results.base import Result
-from hrope_hf.results.estimates import Bootstrap, divide, listed, tally
+from hrope_hf.results.estimates import Bootstrap, Estimate, describe_number, divide, listed, tally
 from hrope_hf.results.pairs import Arrays
 
 from .geometry import MEASURES, measure_deflection
-from .results import DeflectionResult
-from .triples import BUILT_IN, Triple, read_triples
+from .triples import BUILT_IN, Triple, TripleSource, read_triples
 
 # A sentence's window, and the positions of the word's tokens in it.
 Located = tuple[Window, np.ndarray]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DeflectionResult(Result):
+    """How far a cue, and a neutral edit, move a word's path from its path in the sentence with neither.
+
+    The dicts have a key for each measure: final_separation, layerwise_separation, curvature_divergence and
+    angle_gap. Intervals are over triples.
+    """
+
+    kind = "deflection"
+
+    cue: dict[str, Estimate]
+    neutral: dict[str, Estimate]
+    excess: dict[str, Estimate]  # the cue's less the neutral edit's
+    cue_wins: dict[str, int]  # the triples in which the cue's is the larger
+    cue_by_layer: list[Estimate]  # 1 - cos of the two states, from the first layer's input on
+    neutral_by_layer: list[Estimate]
+    words: list[str]
+    cue_by_triple: dict[str, list[float | None]]
+    neutral_by_triple: dict[str, list[float | None]]
+    split_words: int  # the triples whose word has several tokens, of which the last is followed
+    source: str
+    last_state: str
+
+    def describe(self) -> str:
+        name = "final_separation"
+        return (
+            f"{name}: cue={describe_number(self.cue[name].value)}, "
+            f"neutral={describe_number(self.neutral[name].value)}, "
+            f"excess={self.excess[name]!r}, {len(self.words)} triples ({self.source})"
+        )
+
+
 def deflection(
-    checkpoint: Any, triples: Any = None, *, final_norm: bool = False, **options: Unpack[Options]
+    checkpoint: Checkpoint,
+    triples: TripleSource | None = None,
+    *,
+    final_norm: bool = False,
+    **options: Unpack[Options],
 ) -> DeflectionResult:
     """How far a cue moves an ambiguous word's path through the layers, against an edit that says nothing.
 
@@ -37,19 +75,21 @@ def deflection(
     """
     chosen = read_triples(triples)
     with open_subject(checkpoint, [chosen[0].without_cue], needs="encoder", **options) as subject:
-        return _measure(subject, chosen, triples is None, final_norm)
+        # An iterator has been used up.
+        return measure_cues(
+            subject, triples=None if triples is None else map(vars, chosen), final_norm=final_norm
+        )
 
 
-def run_deflection(subject: Subject, *, triples: Any = None, final_norm: bool = False) -> dict[str, Result]:
-    return {"deflection": _measure(subject, read_triples(triples), triples is None, final_norm)}
-
-
-def _measure(
-    subject: Subject, triples: Sequence[Triple], built_in: bool, final_norm: bool
+@register_analysis("deflection", needs="encoder")
+def measure_cues(
+    subject: Subject, *, triples: TripleSource | None = None, final_norm: bool = False
 ) -> DeflectionResult:
+    """How a cue moves an ambiguous word."""
+    chosen = read_triples(triples)
     tracer = Tracer(subject.backbone, final_norm=final_norm)
     # Every triple is checked before any is measured.
-    located = [_locate_all(subject, triple) for triple in triples]
+    located = [_locate_all(subject, triple) for triple in chosen]
 
     def follow(window: Window, pieces: np.ndarray) -> list[torch.Tensor]:
         return [state[pieces[-1], None] for state in tracer(**subject.inputs(window)).states]
@@ -74,11 +114,11 @@ def _measure(
         cue_wins={name: int((cue[name] > neutral[name]).sum()) for name in MEASURES},
         cue_by_layer=bootstrap.means("cue/by_layer"),
         neutral_by_layer=bootstrap.means("neutral/by_layer"),
-        words=[triple.word for triple in triples],
+        words=[triple.word for triple in chosen],
         cue_by_triple={name: listed(values) for name, values in cue.items()},
         neutral_by_triple={name: listed(values) for name, values in neutral.items()},
         split_words=sum(any(len(pieces) > 1 for _, pieces in sentences) for sentences in located),
-        source=BUILT_IN if built_in else "your own",
+        source=BUILT_IN if triples is None else "your own",
         last_state=tracer.last_state,
     )
 

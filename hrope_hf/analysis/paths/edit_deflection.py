@@ -1,33 +1,55 @@
 """How a fake merge or split deflects the paths of the tokens after it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from dataclasses import dataclass
+from typing import Unpack
 
 import numpy as np
 import torch
 from transformers import DynamicCache
 
-from hrope_hf.analysis.paragraphs.edits import EDITS, window_sites
-from hrope_hf.analysis.paragraphs.interventions import Intervention, level_column
+from hrope_hf.analysis.paragraphs.edits import EDITS, Edit, window_sites
+from hrope_hf.analysis.paragraphs.interventions import Intervention, Level, level_column
 from hrope_hf.analysis.paragraphs.sites import SKIP_CAUSES, Site
-from hrope_hf.analysis.probes.attention import no_coordinates
 from hrope_hf.analysis.probes.hidden_states import Tracer
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
-from hrope_hf.analysis.subject.subject import NotApplicable, Subject, open_subject
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.sources import Source
 from hrope_hf.results.base import Result
-from hrope_hf.results.estimates import Bootstrap, Mean, tally
+from hrope_hf.results.estimates import Estimate, describe_number, tally
 from hrope_hf.results.pairs import Arrays, add_padded
 
 from .geometry import MEASURES, defined_mean, measure_deflection
-from .results import EditDeflectionResult
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class EditDeflectionResult(Result):
+    """How far a fake merge or split moves the paths of the tokens after it. Intervals are over documents."""
+
+    kind = "edit_deflection"
+
+    edit: str
+    level: str
+    measures: dict[str, Estimate]  # as in DeflectionResult; sites weigh equally
+    by_layer: list[Estimate]
+    sites: int
+    skipped: dict[str, int]
+    documents: int  # those with a site
+    last_state: str
+
+    def describe(self) -> str:
+        figures = ", ".join(f"{name}={describe_number(mean.value)}" for name, mean in self.measures.items())
+        return f"fake {self.level} {self.edit}: {figures}, sites={self.sites}"
 
 
 def edit_deflection(
-    checkpoint: Any,
-    corpus: Any,
+    checkpoint: Checkpoint,
+    corpus: Source,
     *,
-    edit: str = "merge",
-    level: str = "paragraph",
+    edit: Edit = "merge",
+    level: Level = "paragraph",
     final_norm: bool = False,
     **options: Unpack[Options],
 ) -> EditDeflectionResult:
@@ -43,15 +65,16 @@ def edit_deflection(
         return _measure(subject, edit, level, final_norm)
 
 
-def run_edit_deflection(
-    subject: Subject, *, level: str = "paragraph", final_norm: bool = False
+@register_analysis("edit_deflection")
+def measure_edit_deflections(
+    subject: Subject, *, level: Level = "paragraph", final_norm: bool = False
 ) -> dict[str, Result]:
+    """How a fake merge, and a fake split, move tokens' paths."""
     return {f"{edit}_deflection": _measure(subject, edit, level, final_norm) for edit in EDITS}
 
 
-def _measure(subject: Subject, edit: str, level: str, final_norm: bool) -> EditDeflectionResult:
-    if not subject.is_hrope:
-        raise NotApplicable(no_coordinates(subject.model))
+def _measure(subject: Subject, edit: str, level: Level, final_norm: bool) -> EditDeflectionResult:
+    subject.require_coordinates()
     if (edit, level) == ("merge", "paragraph"):
         subject.require_paragraphs()
     tracer = Tracer(subject.backbone, final_norm=final_norm)
@@ -70,12 +93,11 @@ def _measure(subject: Subject, edit: str, level: str, final_norm: bool) -> EditD
 
     sweep = subject.sweep(f"deflection-{level}-{edit}{'-normed' * final_norm}", measure)
     sites, *skipped = sweep.totals.get("sites", np.zeros(1 + len(SKIP_CAUSES), int)).tolist()
-    records = [sweep.documents[key] for key in sorted(sweep.documents)]
-    bootstrap = Bootstrap(records, draws=subject.settings.draws, seed=subject.settings.seed)
+    bootstrap = subject.bootstrap(sweep)
     return EditDeflectionResult(
         edit=edit,
         level=level,
-        measures={name: bootstrap.mean(name) if sites else Mean() for name in MEASURES},
+        measures={name: bootstrap.mean(name) if sites else Estimate() for name in MEASURES},
         by_layer=bootstrap.means("by_layer") if sites else [],
         sites=sites,
         skipped=dict(zip(SKIP_CAUSES, skipped, strict=True)),
@@ -88,7 +110,7 @@ def _site_deflections(
     tracer: Tracer,
     sites: Sequence[Site],
     edit: str,
-    level: str,
+    level: Level,
     *,
     input_ids: torch.Tensor,
     coordinates: torch.Tensor,

@@ -1,19 +1,21 @@
 """The curvature landscape of one text."""
 
-from typing import Any, Unpack
+from dataclasses import dataclass
+from typing import Unpack
 
 import numpy as np
 import torch
 
 from hrope_hf.analysis.probes.hidden_states import Tracer
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.encoder_windows import ordinary_tokens, text_window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.types import Checkpoint
 from hrope_hf.results.base import Result
 from hrope_hf.results.estimates import listed
 
 from .geometry import measure_shape
-from .results import LandscapeResult
 
 # Model-written. A result holds its text's tokens, so the default is never taken from the user's corpus.
 PARAGRAPH = (
@@ -22,8 +24,27 @@ PARAGRAPH = (
 )
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class LandscapeResult(Result):
+    """One text's turning angles, by token and layer, and its paths in one 2-D PCA."""
+
+    kind = "landscape"
+
+    tokens: list[str]
+    angles: list[list[float | None]]  # [token][turn]
+    points: np.ndarray  # float32 [tokens, states, 2]
+    explained: tuple[float, float]  # each component's share of the variance
+    last_state: str
+
+    def describe(self) -> str:
+        return (
+            f"{len(self.tokens)} tokens, {self.points.shape[1]} states each, "
+            f"{sum(self.explained):.0%} of the variance in the plane, last state: {self.last_state}"
+        )
+
+
 def landscape(
-    checkpoint: Any, text: str = PARAGRAPH, *, final_norm: bool = False, **options: Unpack[Options]
+    checkpoint: Checkpoint, text: str = PARAGRAPH, *, final_norm: bool = False, **options: Unpack[Options]
 ) -> LandscapeResult:
     """The turning angles of one text by token and layer, and its paths in one 2-D PCA of all their states.
 
@@ -31,20 +52,20 @@ def landscape(
     """
     _check_text(text)
     with open_subject(checkpoint, [text], needs="encoder", **options) as subject:
-        return _measure(subject, text, final_norm)
+        return measure_landscape(subject, text=text, final_norm=final_norm)
 
 
-def run_landscape(subject: Subject, *, text: str = PARAGRAPH, final_norm: bool = False) -> dict[str, Result]:
-    _check_text(text)
-    return {"landscape": _measure(subject, text, final_norm)}
-
-
-def _check_text(text: Any) -> None:
+def _check_text(text: object) -> None:
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f"text is {text!r:.60}. Give one paragraph, as a string.")
 
 
-def _measure(subject: Subject, text: str, final_norm: bool) -> LandscapeResult:
+@register_analysis("landscape", needs="encoder")
+def measure_landscape(
+    subject: Subject, *, text: str = PARAGRAPH, final_norm: bool = False
+) -> LandscapeResult:
+    """One paragraph's turning angles."""
+    _check_text(text)
     tracer = Tracer(subject.backbone, final_norm=final_norm)
     window, spans = text_window(subject, text)
     kept = ordinary_tokens(subject, window)

@@ -1,20 +1,22 @@
 """Each attention head's effective metric, G = W_Qᵀ W_K, read from the weights."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from hrope_hf.analysis.errors import NotApplicable
 from hrope_hf.analysis.probes.layers import find_layers, find_part, require_finite, require_one_stack
-from hrope_hf.analysis.subject.subject import NotApplicable, Subject
+from hrope_hf.analysis.registry import register_analysis
+from hrope_hf.analysis.subject.subject import Subject
 from hrope_hf.core.checkpoints import open_model
 from hrope_hf.core.live_models import evaluating
 from hrope_hf.core.options import choose_indices
+from hrope_hf.core.types import Checkpoint
 from hrope_hf.results.base import Result
-from hrope_hf.results.estimates import divide, listed
-
-from .results import MetricResult
+from hrope_hf.results.estimates import HeadMap, describe_number, divide, listed, map_mean
 
 _SEPARATE = {
     "self_attn.q_proj": "self_attn.k_proj",
@@ -28,8 +30,26 @@ _INTERLEAVED = ("attention.query_key_value",)  # query, key and value, head by h
 _NORMS = ("self_attn.q_norm", "self_attn.q_layernorm", "self_attn.qk_norm")
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class MetricResult(Result):
+    """Each head's bilinear form G = W_Qᵀ W_K. The maps are [layer][head], with None where G is zero."""
+
+    kind = "metric"
+
+    symmetric_shares: HeadMap  # of G's squared norm: 1 for a true metric, about 1/2 for random weights
+    positive_shares: HeadMap  # of the symmetric part's squared eigenvalues: 1 for a true metric
+    effective_ranks: HeadMap
+    matrix: np.ndarray | None = None  # float32 [width, width], of the head that was asked for
+
+    def describe(self) -> str:
+        maps = {"symmetric": self.symmetric_shares, "positive": self.positive_shares}
+        return ", ".join(
+            f"mean {name} share={describe_number(map_mean(heads))}" for name, heads in maps.items()
+        )
+
+
 def effective_metric(
-    checkpoint: Any,
+    checkpoint: Checkpoint,
     *,
     layer: int | None = None,
     head: int | None = None,
@@ -46,19 +66,21 @@ def effective_metric(
         return _measure(model.base_model, layer, head)
 
 
-def run_metric(subject: Subject, *, layer: int | None = None, head: int | None = None) -> dict[str, Result]:
-    return {"metric": _measure(subject.backbone, layer, head)}
+@register_analysis("metric", needs="encoder")
+def measure_metric(subject: Subject, *, layer: int | None = None, head: int | None = None) -> MetricResult:
+    """Each head's effective metric."""
+    return _measure(subject.backbone, layer, head)
 
 
-def _measure(backbone: Any, layer: int | None, head: int | None) -> MetricResult:
+def _measure(backbone: PreTrainedModel, layer: int | None, head: int | None) -> MetricResult:
     require_one_stack(backbone)
     layers, config = find_layers(backbone), backbone.config.get_text_config()
     if not layers:
         raise _unknown(config)
     matrix = None
     if layer is not None or head is not None:
-        chosen = choose_indices("layer", [layer], len(layers))[0]
-        column = choose_indices("head", [head], config.num_attention_heads)[0]
+        chosen = choose_indices("layer", layer, len(layers))[0]
+        column = choose_indices("head", head, config.num_attention_heads)[0]
         queries, keys = _projections(layers[chosen], config, backbone.dtype)
         matrix = (queries[column] @ keys[column].T).float().numpy()
     summaries = [_summarize(*_projections(module, config, backbone.dtype)) for module in layers]
@@ -82,7 +104,9 @@ def _summarize(queries: torch.Tensor, keys: torch.Tensor) -> np.ndarray:
     )
 
 
-def _projections(layer: nn.Module, config: Any, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _projections(
+    layer: nn.Module, config: PreTrainedConfig, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
     """W_Qᵀ and W_Kᵀ, float64 [heads, width, head_dim]. A key head is repeated for its query heads."""
     if find_part(layer, _NORMS) is not None:
         raise NotApplicable(
@@ -116,7 +140,7 @@ def _projections(layer: nn.Module, config: Any, dtype: torch.dtype) -> tuple[tor
     return queries.reshape(width, heads, size).transpose(0, 1), keys.transpose(0, 1)
 
 
-def _unknown(config: Any) -> NotApplicable:
+def _unknown(config: PreTrainedConfig) -> NotApplicable:
     return NotApplicable(
         f"The query and key weights of a {config.model_type} model are laid out in a way that isn't known "
         "here. The metric can be read from models built like BERT, GPT-2, GPT-NeoX, Llama or Phi-3."

@@ -6,7 +6,11 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
+
+from hrope_hf.core.types import StrPath
+
+TripleSource: TypeAlias = StrPath | Iterable[Mapping[str, str]]
 
 BUILT_IN = "built-in, model-written"
 
@@ -75,7 +79,7 @@ class Triple:
         return matches[-1].span()
 
 
-def read_triples(source: Any) -> list[Triple]:
+def read_triples(source: TripleSource | None) -> list[Triple]:
     """The built-in set for None; else mappings with `Triple`'s keys, or a JSON or JSON Lines file of them."""
     if source is None:
         return [
@@ -102,7 +106,7 @@ def read_triples(source: Any) -> list[Triple]:
     return triples
 
 
-def _read_file(path: Path) -> Any:
+def _read_file(path: Path) -> list[object]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file of triples at {path}. Give a JSON or JSON Lines file.")
     try:

@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from hrope_hf.analysis.errors import NotApplicable, no_coordinates
 from hrope_hf.core.live_models import backbone_of, evaluating
+
+from .layers import Output
 
 IMPLEMENTATION = "hrope_probe"
 # On a CPU a block's scores should stay in cache. An accelerator prefers few, large kernels.
@@ -56,8 +60,8 @@ Observer = Callable[[Block], None]
 class _Pass:
     """The running sum over layers and heads of one forward pass."""
 
-    def __init__(self, observers: Sequence[Observer]) -> None:
-        self.observers = observers
+    def __init__(self, observers: Sequence[Observer], encoder_tokens: int | None = None) -> None:
+        self.observers, self.encoder_tokens = observers, encoder_tokens
         self.layers = self.heads = 0
         self.total = torch.empty(0)
         self.scratch = torch.empty(0)
@@ -94,21 +98,21 @@ _CURRENT: ContextVar[_Pass] = ContextVar("attention_pass")
 class AttentionProbe:
     """Runs a model's backbone and returns its mean attention. Make one with `probing`."""
 
-    def __init__(self, backbone: Any, cleanup: ExitStack) -> None:
-        self.backbone = backbone
+    def __init__(self, backbone: PreTrainedModel, cleanup: ExitStack, causal: bool) -> None:
+        self.backbone, self.causal = backbone, causal
         self._cleanup = cleanup
         self._hooked = False
-        if self._can_switch():
+        cleanup.callback(_set_backends, _backends(backbone))
+        if causal and self._can_switch():
             AttentionInterface.register(IMPLEMENTATION, _attend)
             AttentionMaskInterface.register(IMPLEMENTATION, _make_mask)
-            cleanup.callback(_set_backends, _backends(backbone))
             backbone.set_attn_implementation(IMPLEMENTATION)
         else:
             self._hook_eager_attention()
 
     def __call__(self, observers: Sequence[Observer] = (), /, **inputs: Any) -> torch.Tensor:
         """The mean over layers and heads, [batch, queries, keys]. Each observer sees every `Block`."""
-        current = _Pass(observers)
+        current = _Pass(observers, None if self.causal else inputs["input_ids"].shape[1])
         inputs.setdefault("use_cache", False)
         token = _CURRENT.set(current)
         try:
@@ -119,7 +123,7 @@ class AttentionProbe:
             self._hook_eager_attention()
             return self(observers, **inputs)
         if not current.layers:
-            raise ValueError(
+            raise NotApplicable(
                 f"{type(self.backbone).__name__} shows no attention weights. "
                 "This analysis needs a transformer with softmax attention."
             )
@@ -134,24 +138,24 @@ class AttentionProbe:
         return getattr(self.backbone, "_can_set_attn_implementation", lambda: True)()
 
     def _hook_eager_attention(self) -> None:
-        """For models such as BLOOM, which compute attention themselves: one layer is held at a time."""
+        """For encoders, and models such as BLOOM that compute attention themselves. One layer is held."""
         self._hooked = True
         if self._can_switch():
             self.backbone.set_attn_implementation("eager")
         for module in self.backbone.modules():
             # GPT-Neo wraps one attention module in another, and only the inner one should count.
             if [part for part in module.modules() if type(part).__name__.endswith("Attention")] == [module]:
-                self._cleanup.enter_context(module.register_forward_hook(_reduce_output))
+                self._cleanup.enter_context(module.register_forward_hook(_reduce_output, prepend=True))
 
 
 @contextmanager
-def probing(model: Any) -> Iterator[AttentionProbe]:
+def probing(model: nn.Module, *, causal: bool = True) -> Iterator[AttentionProbe]:
     """Attach a probe to `model`, and put its mode, backend and hooks back afterwards, even on an error."""
     with evaluating(model), ExitStack() as cleanup:
-        yield AttentionProbe(backbone_of(model), cleanup)
+        yield AttentionProbe(backbone_of(model), cleanup, causal)
 
 
-def mean_attention(model: Any, **encoding: Any) -> torch.Tensor:
+def mean_attention(model: nn.Module, **encoding: torch.Tensor | None) -> torch.Tensor:
     """Attention averaged over layers and heads: float32 [batch, T, T], with padding's rows and columns zero.
 
     `encoding` is what the model's forward takes, `coordinates` included. A stock model is spared
@@ -179,15 +183,6 @@ def mean_attention(model: Any, **encoding: Any) -> torch.Tensor:
     return mean
 
 
-def no_coordinates(model: Any) -> str:
-    """Why a stock model can't take a coordinate intervention."""
-    return (
-        f"{type(model).__name__} has only token positions, so there is no paragraph or sentence coordinate "
-        "to edit. `hrope convert` gives a rotary model these coordinates; the text-level merge and split "
-        "work on any model."
-    )
-
-
 def _attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -199,7 +194,7 @@ def _attend(
     s_aux: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
     is_causal: bool | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> tuple[torch.Tensor, None]:
     """Causal attention by blocks. query: [batch, heads, Q, dim]; key, value: [batch, groups, S, dim]."""
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
@@ -268,7 +263,7 @@ def _make_mask(**arguments: Any) -> torch.Tensor | None:
     return sdpa_mask(**arguments)
 
 
-def _reduce_output(module: torch.nn.Module, args: Any, output: Any) -> Any:
+def _reduce_output(module: torch.nn.Module, args: object, output: Output) -> Output | None:
     """Add an eager layer's weights to the pass, and drop them so that the model doesn't collect them."""
     current = _CURRENT.get(None)
     parts = output if isinstance(output, tuple) else ()
@@ -277,23 +272,27 @@ def _reduce_output(module: torch.nn.Module, args: Any, output: Any) -> Any:
         return None
     queries, keys = found[-1].shape[-2:]
     wide = torch.promote_types(found[-1].dtype, torch.float32)
+    is_causal = current.encoder_tokens is None
+    if not is_causal and not queries == keys == current.encoder_tokens:
+        return None
     current.open_layer(found[-1][..., :1].to(wide), keys)
-    if queries == keys > 1 and found[-1][:, :, -2, -1].min() > 0 and found[-1][:, :, -2, -2].min() > 0:
+    if is_causal and queries == keys > 1 and found[-1][:, :, -2, -2:].min() > 0:
         raise ValueError(_NOT_CAUSAL)
-    for first in range(0, queries, ACCELERATOR_QUERIES):
-        last = min(first + ACCELERATOR_QUERIES, queries)
+    size = ACCELERATOR_QUERIES if is_causal else queries
+    for first in range(0, queries, size):
+        last = min(first + size, queries)
         current.add(found[-1][:, :, first:last, : keys - queries + last].to(wide), None)
     return tuple(None if part is found[-1] else part for part in parts)
 
 
-def _backends(model: Any) -> list[tuple[Any, str]]:
+def _backends(model: PreTrainedModel) -> list[tuple[PreTrainedConfig, str]]:
     configs = [module.config for module in model.modules() if hasattr(module, "config")]
     return [
         (config, config._attn_implementation) for config in configs if hasattr(config, "_attn_implementation")
     ]
 
 
-def _set_backends(backends: list[tuple[Any, str]]) -> None:
+def _set_backends(backends: list[tuple[PreTrainedConfig, str]]) -> None:
     # Not set_attn_implementation, which may fetch kernels or refuse, and this runs while cleaning up.
     for config, name in backends:
         config._attn_implementation = name

@@ -2,14 +2,15 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
-from hrope_hf.analysis.subject.subject import NotApplicable
+from hrope_hf.analysis.errors import NotApplicable
 from hrope_hf.core.options import check_switch
 
-from .layers import find_branches, find_layers, first_tensor, require_one_stack
+from .layers import Output, find_branches, find_layers, first_tensor, require_one_stack
 
 BEFORE_NORM, AFTER_NORM = "before the final norm", "after the final norm"
 NO_NORM = "the model's output, which no final norm precedes"
@@ -32,7 +33,7 @@ class Tracer:
         branches: Also keep the two branches' outputs, where the model's layers are known to have them.
     """
 
-    def __init__(self, backbone: Any, *, final_norm: bool, branches: bool = False) -> None:
+    def __init__(self, backbone: PreTrainedModel, *, final_norm: bool, branches: bool = False) -> None:
         check_switch("final_norm", final_norm)
         require_one_stack(backbone)
         count = backbone.config.get_text_config().num_hidden_layers
@@ -44,7 +45,7 @@ class Tracer:
         self.backbone, self.final_norm = backbone, final_norm
         self.layers = find_layers(backbone)
         found = [find_branches(layer) for layer in self.layers] if branches else []
-        self.branches: list[Any] = (
+        self.branches: list[tuple[nn.Module, ...]] = (
             list(zip(*found, strict=True)) if all(None not in pair for pair in found) else []
         )
         self.last_state = UNKNOWN_NORM
@@ -53,11 +54,11 @@ class Tracer:
         rotation = {"coordinates": tokens.new_zeros(1, 2, 3)} if hasattr(backbone, "get_coordinates") else {}
         self.width = self(input_ids=tokens, **rotation).states[0].shape[-1]
 
-    def __call__(self, **inputs: Any) -> Paths:
+    def __call__(self, **inputs: object) -> Paths:
         """`inputs` are a forward pass's keywords, for a batch of one."""
-        outputs: dict[Any, torch.Tensor] = {}
+        outputs: dict[nn.Module, torch.Tensor] = {}
 
-        def keep(module: Any, args: Any, output: Any) -> None:
+        def keep(module: nn.Module, args: object, output: Output) -> None:
             # A copy, since Falcon goes on to add to its branches' outputs in place.
             rows = first_tensor(output).flatten(0, -2).clone()
             # A model that chunks its feed-forward network calls it once for each run of tokens.

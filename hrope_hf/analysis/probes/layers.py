@@ -1,12 +1,16 @@
 """Find a transformer's layers and their parts, under the names that the model families give them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
-from hrope_hf.analysis.subject.subject import NotApplicable
+from hrope_hf.analysis.errors import NotApplicable
+
+# What a forward hook is given.
+Output: TypeAlias = torch.Tensor | tuple
 
 # What attention and the feed-forward network add to the stream: the output of their last projection.
 ATTENTION_OUTPUTS = (
@@ -37,7 +41,7 @@ FEED_FORWARD_OUTPUTS = (
 NONLINEARITIES = ("mlp.act_fn", "mlp.act", "mlp.activation_fn")
 
 
-def find_layers(backbone: Any) -> Sequence[nn.Module]:
+def find_layers(backbone: PreTrainedModel) -> Sequence[nn.Module]:
     """The layers in order. Empty for a model such as ALBERT, which runs one layer many times."""
     count = backbone.config.get_text_config().num_hidden_layers
     lists = (module for module in backbone.modules() if isinstance(module, nn.ModuleList))
@@ -61,11 +65,11 @@ def find_branches(layer: nn.Module) -> tuple[nn.Module | None, nn.Module | None]
     return find_part(layer, ATTENTION_OUTPUTS), find_part(layer, (*FEED_FORWARD_OUTPUTS, "mlp"))
 
 
-def first_tensor(output: Any) -> torch.Tensor:
-    return output if torch.is_tensor(output) else output[0]
+def first_tensor(output: Output) -> torch.Tensor:
+    return output if isinstance(output, torch.Tensor) else output[0]
 
 
-def require_one_stack(model: Any) -> None:
+def require_one_stack(model: PreTrainedModel) -> None:
     if getattr(model.config, "is_encoder_decoder", False) or model.main_input_name != "input_ids":
         raise NotApplicable(
             f"{type(model).__name__} is not one stack of layers over text. Use an encoder such as BERT, or a "

@@ -1,37 +1,80 @@
 """Which frequencies dig the well: the compression curve with one paragraph pair silenced at a time."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, Unpack
+from dataclasses import dataclass
+from typing import Unpack, cast
 
 import numpy as np
+from transformers import PreTrainedModel
 
-from hrope_hf.analysis.paragraphs.depth import LABELS, measure_depths
+from hrope_hf.analysis.errors import NotApplicable
+from hrope_hf.analysis.paragraphs.depth import Labels, check_labels, measure_depths
 from hrope_hf.analysis.paragraphs.interventions import level_column
-from hrope_hf.analysis.probes.attention import no_coordinates
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
-from hrope_hf.analysis.subject.subject import NotApplicable, Subject, open_subject
+from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.options import choose_indices
+from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.sources import Source
 from hrope_hf.results.base import Result
 from hrope_hf.results.comparisons import compare
-from hrope_hf.results.curves import curves
-from hrope_hf.results.effects import DepthResult
-from hrope_hf.results.estimates import Mean
-from hrope_hf.results.intervals import draw_weights, simultaneous_band
-
-from .results import FrequencyResult, Silenced
+from hrope_hf.results.curves import curve_sample
+from hrope_hf.results.depth import DepthResult
+from hrope_hf.results.estimates import Estimate, describe_estimate
+from hrope_hf.results.intervals import Interval, draw_weights, simultaneous_band
 
 ROW = level_column("paragraph")
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Silenced:
+    """The compression curve while some pairs ignore the paragraph coordinate."""
+
+    pairs: list[int]
+    frequency: float | None  # radians per paragraph; None for several pairs
+    curve: dict[int, float]
+    part: dict[int, float]  # the model's U(k) less this curve: negative where the pairs dig
+    part_band: dict[int, Interval]  # holds for all k at once
+    depth: float | None
+    depth_at: int | None
+    depth_part: Estimate  # the model's depth less this one, paired
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class FrequencyResult(Result):
+    """Each paragraph pair's part in the compression curve."""
+
+    kind = "frequencies"
+
+    curve: dict[int, float]  # with nothing silenced
+    band: dict[int, Interval]
+    depth: float | None
+    depth_at: int | None
+    reason: str | None  # why there is no depth; nothing is silenced then
+    silenced: list[Silenced]  # one pair at a time, the fastest first
+    all_silenced: Silenced | None
+    group_by: str
+    documents: int
+
+    def describe(self) -> str:
+        text = f"depth {describe_estimate(self.depth, None, self.reason)}"
+        measured = [entry for entry in self.silenced if entry.depth_part.value is not None]
+        if not measured:
+            return text
+        deepest = min(measured, key=lambda entry: entry.depth_part.value or 0)
+        return (
+            f"{text} at k={self.depth_at}; of {len(self.silenced)} pairs, the one at {deepest.frequency:.3g} "
+            f"rad per paragraph has the lowest part, {deepest.depth_part!r}"
+        )
+
+
 def well_by_frequency(
-    checkpoint: Any,
-    corpus: Any,
+    checkpoint: Checkpoint,
+    corpus: Source,
     *,
     pairs: Sequence[int] | None = None,
-    group_by: str = "own",
+    group_by: Labels = "own",
     **options: Unpack[Options],
 ) -> FrequencyResult:
     """Each paragraph pair's part in U(k): the model's curve less its curve with that pair silenced.
@@ -42,23 +85,17 @@ def well_by_frequency(
 
     Args:
         checkpoint: An hRoPE model with a paragraph channel.
-        corpus: Any source that `load_corpus` takes.
+        corpus: Source source that `load_corpus` takes.
         pairs: The pairs to silence, as columns of `model.get_momenta()`. By default all that paragraphs turn.
         group_by: As in `compression_depth`.
         **options: The keywords common to all analyses; see docs/analysis.md.
     """
     with open_subject(checkpoint, corpus, **options) as subject:
-        return _measure(subject, pairs, group_by)
-
-
-def run_frequencies(
-    subject: Subject, *, pairs: Sequence[int] | None = None, group_by: str = "own"
-) -> dict[str, Result]:
-    return {"frequencies": _measure(subject, pairs, group_by)}
+        return measure_frequencies(subject, pairs=pairs, group_by=group_by)
 
 
 @contextmanager
-def silencing(backbone: Any, pairs: list[int]) -> Iterator[None]:
+def silencing(backbone: PreTrainedModel, pairs: list[int]) -> Iterator[None]:
     """Zero the paragraph momenta of `pairs`, and put them back to the bit afterwards."""
     fixed = backbone.rotary_emb.momenta
     saved = fixed.clone()
@@ -70,11 +107,13 @@ def silencing(backbone: Any, pairs: list[int]) -> Iterator[None]:
         fixed.copy_(saved)
 
 
-def _measure(subject: Subject, pairs: Sequence[int] | None, group_by: str) -> FrequencyResult:
-    if group_by not in LABELS:
-        raise ValueError(f'group_by is {group_by!r}. Choose "own" or "text".')
-    if not subject.is_hrope:
-        raise NotApplicable(no_coordinates(subject.model))
+@register_analysis("frequencies")
+def measure_frequencies(
+    subject: Subject, *, pairs: Sequence[int] | None = None, group_by: Labels = "own"
+) -> FrequencyResult:
+    """Each paragraph pair's part in U(k)."""
+    check_labels(group_by=group_by)
+    subject.require_coordinates()
     frequencies = subject.backbone.get_momenta()[ROW].cpu().numpy()
     turning = np.flatnonzero(frequencies).tolist()
     if not turning:
@@ -106,19 +145,13 @@ def _measure(subject: Subject, pairs: Sequence[int] | None, group_by: str) -> Fr
 
 
 def _silence(subject: Subject, whole: DepthResult, pairs: list[int], frequency: float | None) -> Silenced:
-    # The same subject, but with its own names for saved work: a resume must not find the unsilenced pass.
-    name = f"silenced-{pairs[0] if len(pairs) == 1 else 'all'}"
-    view: Any = copy.copy(subject)
-    view.settings = replace(subject.settings, by_head=False)
-    view.sweep = lambda inner, measure: subject.sweep(f"{name}-{inner}", measure)
+    name, group_by = f"-silenced-{pairs[0] if len(pairs) == 1 else 'all'}", cast(Labels, whole.group_by)
     with silencing(subject.backbone, pairs):
-        quiet = measure_depths(view, "own", [whole.group_by])[whole.group_by]
+        quiet = measure_depths(subject, "own", [group_by], altered=name)[group_by]
 
     ks = [k for k in whole.curve if k in quiet.curve]
     weights = draw_weights(whole.documents, whole.draws, whole.seed)
-    before, after = (
-        curves(r.sums[0], weights, [whole.baseline])[whole.baseline][:, ks] for r in (whole, quiet)
-    )
+    before, after = (curve_sample(r.sums[0], weights, whole.baseline)[:, ks] for r in (whole, quiet))
     gap = compare(whole, quiet, draws=whole.draws, seed=whole.seed)
     return Silenced(
         pairs=pairs,
@@ -128,5 +161,5 @@ def _silence(subject: Subject, whole: DepthResult, pairs: list[int], frequency: 
         part_band=dict(zip(ks, simultaneous_band((before - after)[None]), strict=True)) if ks else {},
         depth=quiet.depth,
         depth_at=quiet.depth_at,
-        depth_part=Mean(gap.gap, gap.interval),
+        depth_part=Estimate(gap.gap, gap.interval),
     )

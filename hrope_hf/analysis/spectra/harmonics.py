@@ -4,28 +4,34 @@ import math
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
+from torch import nn
 
+from hrope_hf.analysis.errors import NotApplicable
 from hrope_hf.analysis.probes.attention import Block
 from hrope_hf.analysis.probes.layers import (
     FEED_FORWARD_OUTPUTS,
     NONLINEARITIES,
+    Output,
     find_layers,
     find_part,
     first_tensor,
 )
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
-from hrope_hf.analysis.subject.subject import NotApplicable, Subject, open_subject
+from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.options import check_count, choose_indices
+from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.sources import Source
 from hrope_hf.results.base import Result
-from hrope_hf.results.estimates import Bootstrap, Mean, divide, listed
+from hrope_hf.results.estimates import Bootstrap, Estimate, divide, listed
 from hrope_hf.results.pairs import Arrays, add_padded, document_key
 
-from .results import HarmonicsResult, LayerHarmonics
 from .rotation import LEVELS, Rotation, TappedPass, tapping
 from .waves import harmonic_power
 
@@ -36,9 +42,47 @@ MAX_TOKENS = 128
 STILL = 1e-11
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class LayerHarmonics:
+    """The response to sweeping one layer's queries over a turn.
+
+    The stages are "logits", "attention", and the feed-forward network "before" and "after" its nonlinearity.
+    """
+
+    layer: int
+    # The first that responds: the next one, where the branches run in parallel.
+    feed_forward_layer: int | None
+    harmonics: dict[str, list[float]]  # by stage: the share of its varying power in harmonics 1, 2, ...
+    overtone_shares: dict[str, Estimate]  # by stage: the share in harmonics 2 and up
+    overtone_gain: Estimate  # "after" less "before"
+    # By layer, from this one on: of the power of its output, the share that varies with the angle; and of
+    # that, the share in overtones.
+    survival: dict[int, float | None]
+    state_overtone_shares: dict[int, float | None]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class HarmonicsResult(Result):
+    """A phase sweep of each of some layers."""
+
+    kind = "harmonics"
+
+    layers: list[LayerHarmonics]
+    pairs: list[int]
+    steps: int
+    tokens: int
+    documents: int
+
+    def describe(self) -> str:
+        gains = ", ".join(f"layer {sweep.layer}: {sweep.overtone_gain!r}" for sweep in self.layers)
+        return (
+            f"the nonlinearity's gain in overtone share, {gains}; pairs={len(self.pairs)}, steps={self.steps}"
+        )
+
+
 def phase_sweep(
-    checkpoint: Any,
-    corpus: Any,
+    checkpoint: Checkpoint,
+    corpus: Source,
     *,
     layers: Sequence[int] | None = None,
     pairs: Sequence[int] | str | None = None,
@@ -50,7 +94,7 @@ def phase_sweep(
 
     Args:
         checkpoint: A Hub name, a folder or a live causal model, hRoPE or with stock rotary encoding.
-        corpus: Any source that `load_corpus` takes.
+        corpus: Source source that `load_corpus` takes.
         layers: The layers to sweep, one at a time. By default three: the first, and two spread after it.
         pairs: The rotary pairs to turn, by number or by their level's name. By default all.
         steps: The angles in a turn. They tell harmonics up to steps / 2 apart; higher ones fold onto those.
@@ -58,21 +102,19 @@ def phase_sweep(
         **options: The keywords common to all analyses; see docs/analysis.md.
     """
     with open_subject(checkpoint, corpus, needs="encoder", **options) as subject:
-        return _measure(subject, layers, pairs, steps, max_tokens)
+        return measure_harmonics(subject, layers=layers, pairs=pairs, steps=steps, max_tokens=max_tokens)
 
 
-def run_harmonics(
+@register_analysis("harmonics", needs="encoder")
+def measure_harmonics(
     subject: Subject,
     *,
     layers: Sequence[int] | None = None,
     pairs: Sequence[int] | str | None = None,
     steps: int = STEPS,
     max_tokens: int = MAX_TOKENS,
-) -> dict[str, Result]:
-    return {"harmonics": _measure(subject, layers, pairs, steps, max_tokens)}
-
-
-def _measure(subject: Subject, layers: Any, pairs: Any, steps: int, max_tokens: int) -> HarmonicsResult:
+) -> HarmonicsResult:
+    """Harmonics under a phase sweep."""
     check_count("steps", steps, 4)
     check_count("max_tokens", max_tokens, 2)
 
@@ -104,8 +146,7 @@ def _measure(subject: Subject, layers: Any, pairs: Any, steps: int, max_tokens: 
         )
     if not sweep.totals:
         raise ValueError("The corpus has no text of two tokens or more. Use longer texts.")
-    records = [sweep.documents[key] for key in sorted(sweep.documents)]
-    bootstrap = Bootstrap(records, draws=subject.settings.draws, seed=subject.settings.seed)
+    bootstrap = subject.bootstrap(sweep)
     return HarmonicsResult(
         layers=[_estimate(bootstrap, layer, sweep.totals[str(layer)]) for layer in swept],
         pairs=turned,
@@ -115,7 +156,7 @@ def _measure(subject: Subject, layers: Any, pairs: Any, steps: int, max_tokens: 
     )
 
 
-def _choose_pairs(pairs: Any, rotation: Rotation) -> list[int]:
+def _choose_pairs(pairs: Sequence[int] | str | None, rotation: Rotation) -> list[int]:
     count = rotation.pairing.pairs
     if not isinstance(pairs, str):
         return choose_indices("pairs", range(count) if pairs is None else pairs, count)
@@ -128,7 +169,7 @@ def _choose_pairs(pairs: Any, rotation: Rotation) -> list[int]:
 
 def _sweep_layer(
     run: TappedPass,
-    modules: Sequence[Any],
+    modules: Sequence[nn.Module],
     rotation: Rotation,
     layer: int,
     angles: torch.Tensor,
@@ -153,19 +194,19 @@ def _sweep_layer(
             powers["logits"][0] += harmonic_power(block.scores[:, :, queries].nan_to_num(neginf=0))
             powers["attention"][0] += harmonic_power(block.weights[:, :, queries])
 
-    def add(name: str, row: int, module: Any, args: Any, output: Any = None) -> None:
+    def add(
+        name: str, row: int, module: nn.Module, args: tuple[torch.Tensor, ...], output: Output | None = None
+    ) -> None:
         signal = args[0] if output is None else first_tensor(output)
         powers[name][row] += harmonic_power(signal[:, 1:])
 
     with ExitStack() as hooks:
         for row, module in enumerate(modules[layer:]):
             hooks.enter_context(module.register_forward_hook(partial(add, "states", row)))
-            parts: dict[str, Any] = {
-                "before": find_part(module, NONLINEARITIES),
-                "after": find_part(module, FEED_FORWARD_OUTPUTS),
-            }
-            for name, part in parts.items() if row < 2 and None not in parts.values() else ():
-                hooks.enter_context(part.register_forward_pre_hook(partial(add, name, row)))
+            before, after = find_part(module, NONLINEARITIES), find_part(module, FEED_FORWARD_OUTPUTS)
+            if row < 2 and before is not None and after is not None:
+                hooks.enter_context(before.register_forward_pre_hook(partial(add, "before", row)))
+                hooks.enter_context(after.register_forward_pre_hook(partial(add, "after", row)))
         batch = {name: tensor.expand(len(angles), *tensor.shape[1:]) for name, tensor in inputs.items()}
         run(shift, [observe], **batch)
     return powers
@@ -189,9 +230,9 @@ def _estimate(bootstrap: Bootstrap, layer: int, states: np.ndarray) -> LayerHarm
         feed_forward_layer=layer + row if len(responding) else None,
         harmonics=harmonics,
         overtone_shares={
-            stage: bootstrap.summarize(samples[stage]) if stage in samples else Mean() for stage in STAGES
+            stage: bootstrap.summarize(samples[stage]) if stage in samples else Estimate() for stage in STAGES
         },
-        overtone_gain=bootstrap.summarize(samples["after"] - samples["before"]) if has_gain else Mean(),
+        overtone_gain=bootstrap.summarize(samples["after"] - samples["before"]) if has_gain else Estimate(),
         survival=dict(zip(later, listed(divide(states[:, 1:].sum(1) * varying, states.sum(1))), strict=True)),
         state_overtone_shares=dict(
             zip(later, listed(np.where(varying, _overtone_share(states), np.nan)), strict=True)

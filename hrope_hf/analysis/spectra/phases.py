@@ -1,30 +1,66 @@
 """The logits by rotary pair and level, and the alignment of the pairs' phases."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Unpack
+from typing import Literal, Unpack, get_args
 
 import numpy as np
 import torch
+from torch import nn
 
 from hrope_hf.analysis.probes.attention import Block
 from hrope_hf.analysis.probes.layers import FEED_FORWARD_OUTPUTS, find_layers, find_part
+from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.sources import Source
 from hrope_hf.results.base import Result
-from hrope_hf.results.estimates import Bootstrap, divide, listed, tally
+from hrope_hf.results.estimates import Estimate, HeadMap, divide, listed, tally
 from hrope_hf.results.pairs import Arrays, add_padded
 
-from .results import PhaseResult
 from .rotation import LEVELS, Rotation, tapping
 from .waves import Pairing
 
-WEIGHTINGS = ("attention", "uniform")
+Weighting = Literal["attention", "uniform"]
 MIN_QUERIES = 8  # in a window, for a correlation
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class PhaseResult(Result):
+    """Each rotary pair's share of the logits, and what goes with the alignment of the pairs' phases."""
+
+    kind = "phases"
+
+    momenta: np.ndarray  # float32 [layers, 3, pairs]: radians per paragraph, sentence and token
+    pair_levels: list[list[str]]  # [layer][pair]: "paragraph", "sentence", "token", "mixed" or "unrotated"
+    # float32 [layers, heads, pairs + 1]. The last is the dimensions that a partly rotary head never turns.
+    # A head's shares add to one, or are all zero if its logits never vary.
+    pair_shares: np.ndarray
+    head_level_shares: dict[str, HeadMap]
+    level_shares: dict[str, Estimate]  # means over the heads
+
+    weighting: str
+    alignment: Estimate
+    entropy_correlation: Estimate  # the mean over heads of the correlation between a window's queries
+    activity_correlation: Estimate  # the mean over layers
+    head_alignments: HeadMap
+    head_entropy_correlations: HeadMap
+    layer_activity_correlations: list[float | None]
+    documents: int
+
+    def describe(self) -> str:
+        shares = (f"{level}={m.value:.3f}" for level, m in self.level_shares.items() if m.value is not None)
+        return (
+            f"shares: {', '.join(shares)}; alignment={self.alignment!r}, "
+            f"entropy_correlation={self.entropy_correlation!r}, "
+            f"activity_correlation={self.activity_correlation!r}"
+        )
+
+
 def rotary_phases(
-    checkpoint: Any, corpus: Any, *, weighting: str = "attention", **options: Unpack[Options]
+    checkpoint: Checkpoint, corpus: Source, *, weighting: Weighting = "attention", **options: Unpack[Options]
 ) -> PhaseResult:
     """Split a rotary model's logits by pair and level, and relate their alignment to entropy and activity.
 
@@ -33,16 +69,12 @@ def rotary_phases(
 
     Args:
         checkpoint: A Hub name, a folder or a live causal model, hRoPE or with stock rotary encoding.
-        corpus: Any source that `load_corpus` takes.
+        corpus: Source source that `load_corpus` takes.
         weighting: How a query's alignment is averaged over its keys: by their "attention", or "uniform".
         **options: The keywords common to all analyses; see docs/analysis.md.
     """
     with open_subject(checkpoint, corpus, needs="encoder", **options) as subject:
-        return _measure(subject, weighting)
-
-
-def run_phases(subject: Subject, *, weighting: str = "attention") -> dict[str, Result]:
-    return {"phases": _measure(subject, weighting)}
+        return measure_phases(subject, weighting=weighting)
 
 
 class _Reader:
@@ -84,12 +116,14 @@ class _Reader:
         # Σ over keys of centred · q_d k_d is q_d times one product with the keys, so no wave is ever stored.
         self.covariances[-1] += self.pairing.by_pair((query * (centred @ key)).sum(1))
 
-    def keep_activity(self, layer: int, module: Any, args: tuple[torch.Tensor, ...]) -> None:
+    def keep_activity(self, layer: int, module: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
         self.activities[layer] = args[0].flatten(0, -2).float().square().mean(-1).sqrt()
 
 
-def _measure(subject: Subject, weighting: str) -> PhaseResult:
-    if weighting not in WEIGHTINGS:
+@register_analysis("phases", needs="encoder")
+def measure_phases(subject: Subject, *, weighting: Weighting = "attention") -> PhaseResult:
+    """The logits by rotary pair, and the pairs' alignment."""
+    if weighting not in get_args(Weighting):
         raise ValueError(f'weighting is {weighting!r}. Choose "attention" or "uniform".')
 
     def measure(index: int, totals: Arrays) -> Arrays:
@@ -111,8 +145,7 @@ def _measure(subject: Subject, weighting: str) -> PhaseResult:
         sweep = subject.sweep(f"phases-{weighting}", measure)
     if not sweep.totals:
         raise ValueError("The corpus has no text of two tokens or more. Use longer texts.")
-    records = [sweep.documents[key] for key in sorted(sweep.documents)]
-    bootstrap = Bootstrap(records, draws=subject.settings.draws, seed=subject.settings.seed)
+    bootstrap = subject.bootstrap(sweep)
     covariances = sweep.totals["covariances"]
     shares = divide(covariances, covariances.sum(-1, keepdims=True))
     pooled = {name: listed(divide(*sweep.totals[name])) for name in ("alignment", "entropy", "activity")}

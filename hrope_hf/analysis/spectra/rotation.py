@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from hrope_hf.analysis.errors import NotApplicable
 from hrope_hf.analysis.probes.attention import IMPLEMENTATION, Observer, probing
 from hrope_hf.analysis.probes.layers import find_layers, require_one_stack
-from hrope_hf.analysis.subject.subject import NotApplicable, Subject
+from hrope_hf.analysis.subject.subject import Subject
+from hrope_hf.core.types import Fields
 
 from .waves import Pairing
 
@@ -54,7 +56,7 @@ def tapping(subject: Subject) -> Iterator[tuple[TappedPass, Rotation]]:
         # `probing` puts the model's own backend back.
         subject.backbone.set_attn_implementation(TAPPED)
 
-        def run(tap: Tap, observers: Sequence[Observer] = (), /, **inputs: Any) -> None:
+        def run(tap: Tap, observers: Sequence[Observer] = (), /, **inputs: torch.Tensor) -> None:
             token = _TAP.set(tap)
             try:
                 probe(observers, **inputs)
@@ -64,7 +66,9 @@ def tapping(subject: Subject) -> Iterator[tuple[TappedPass, Rotation]]:
         yield run, _hrope_rotation(subject) if subject.is_hrope else _stock_rotation(subject, run)
 
 
-def _attend(module: Any, query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _attend(
+    module: nn.Module, query: torch.Tensor, key: torch.Tensor, *args: object, **kwargs: object
+) -> tuple[torch.Tensor, None]:
     tap = _TAP.get()
     return AttentionInterface()[IMPLEMENTATION](
         module, tap(query, key) if tap else query, key, *args, **kwargs
@@ -102,13 +106,13 @@ def _stock_rotation(subject: Subject, run: TappedPass) -> Rotation:
     """
     layers = find_layers(subject.backbone)
     queries: list[torch.Tensor] = []
-    angles: dict[Any, torch.Tensor] = {}
+    angles: dict[nn.Module, torch.Tensor] = {}
 
     def keep_query(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
         queries.append(query[0].float().cpu())
         return query
 
-    def keep_angles(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def keep_angles(layer: nn.Module, args: object, kwargs: Fields) -> None:
         if isinstance(given := kwargs.get("position_embeddings"), tuple):
             angles[layer] = torch.atan2(given[1].float(), given[0].float()).flatten().cpu()
 

@@ -1,11 +1,12 @@
 """Windows for any model. An encoder's also end in special tokens, such as BERT's [SEP]."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from .subject import Subject, Window, _sample
+from .sampling import Window, seeded_sample
+from .subject import Subject
 
 _IDS = ("input_ids", "paragraph_ids", "sentence_ids")
 
@@ -27,9 +28,10 @@ def any_windows(subject: Subject, index: int) -> list[Window]:
     )
     room = token_limit(subject) - len(prefix) - len(suffix)
     starts = range(0, len(encoding["input_ids"]), room)
-    seed = (subject.settings.seed, subject.keys[index] % 2**64)
     windows = []
-    for number in _sample(len(starts), subject.settings.max_windows_per_document, seed):
+    for number in seeded_sample(
+        len(starts), subject.settings.max_windows_per_document, subject.seed_of(index)
+    ):
         tokens, *levels = (encoding[name][starts[number] : starts[number] + room] for name in _IDS)
         padded = (np.pad(np.subtract(ids, ids[0]), (len(prefix), len(suffix)), "edge") for ids in levels)
         windows.append(_window(subject, prefix + tokens + suffix, *padded))
@@ -57,16 +59,12 @@ def ordinary_tokens(subject: Subject, window: Window) -> np.ndarray:
 
     That one is the attention sink. Its states are so unlike any other's that it would sway a mean by itself.
     """
-    if "special_ids" not in subject.shared:
-        tokenizer = subject.tokenizer
-        added = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-        subject.shared["special_ids"] = np.array([*tokenizer.all_special_ids, *added], np.int64)
-    ordinary = ~np.isin(window.input_ids, subject.shared["special_ids"])
+    ordinary = ~np.isin(window.input_ids, subject.special_ids)
     ordinary[:1] &= not subject.is_causal
     return ordinary
 
 
-def _window(subject: Subject, tokens: Sequence[int], paragraphs: Any, sentences: Any) -> Window:
+def _window(subject: Subject, tokens: Sequence[int], paragraphs: ArrayLike, sentences: ArrayLike) -> Window:
     vocabulary = subject.model.config.get_text_config().vocab_size
     if max(tokens, default=0) >= vocabulary:
         raise ValueError(

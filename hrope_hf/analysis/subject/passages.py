@@ -5,10 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from transformers import BatchEncoding
 
+from hrope_hf.core.types import Fields, Record
 from hrope_hf.model.segmenter_offsets import first_visible, token_spans
+from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
-from .subject import Subject, Window
+from .sampling import Window
+from .subject import Subject
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Passage:
             sentence_starts=moved({*self.sentence_starts} | opened),
         )
 
-    def encode(self, tokenizer: Any, **options: Any) -> Any:
+    def encode(self, tokenizer: HRopeTokenizer, **options: Any) -> BatchEncoding:
         """The text's encoding, with ids from the rules or else from the starts."""
         starts = () if self.by_rules else (self.paragraph_starts, self.sentence_starts)
         return tokenizer.encode_structured(self.text, *starts, verbose=False, **options)
@@ -74,7 +78,7 @@ class Passage:
         """The window of this text, cut to the context, and each token's characters as offsets [T, 2]."""
         encoded = self.encode(subject.tokenizer, add_special_tokens=False)
         around, limit = (len(self.prefix), len(self.suffix)), subject.context
-        ids: dict[str, Any] = {
+        ids: Record = {
             name: np.pad(encoded[name], around, "edge")[:limit] for name in ("paragraph_ids", "sentence_ids")
         }
         tokens = np.array([*self.prefix, *encoded["input_ids"], *self.suffix][:limit])
@@ -118,7 +122,7 @@ def read_passages(subject: Subject, index: int) -> list[Passage]:
     return passages
 
 
-def has_own_structure(document: Any) -> bool:
+def has_own_structure(document: Fields) -> bool:
     return any(document.get(name) is not None for name in ("paragraph_starts", "sentence_starts"))
 
 

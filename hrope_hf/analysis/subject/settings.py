@@ -1,76 +1,78 @@
-"""The keywords that every analysis takes."""
+"""The settings that every analysis takes. A field here is a keyword, a flag, and part of the saved record."""
 
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TypedDict
 
-from hrope_hf.results.curves import CurveOptions
+from hrope_hf.core.options import option
+from hrope_hf.core.types import Device, DType, StrPath, TokenizerSource
+from hrope_hf.model.segmenter_rules import Rules
+from hrope_hf.results.curves import Baseline, CurveOptions
 from hrope_hf.results.intervals import DRAWS
 
 DEFAULT_CONTEXT = 1024
 
 
-class Options(TypedDict, total=False):
-    """`Settings` as keywords, for the annotation `**options: Unpack[Options]`."""
+@dataclass(kw_only=True)
+class CommonSettings(CurveOptions):
+    """Those that a study has too."""
 
-    tokenizer: Any
-    split: str | None
-    context: int | None
+    max_documents: int | None = option("measure a seeded sample of at most this many documents", least=1)
+    max_windows_per_document: int | None = option(
+        "measure at most this many windows of each document", least=1
+    )
+    draws: int = option("bootstrap draws behind each interval (2000)", DRAWS, least=2)
+    by_head: bool = option("also give depth and effects by layer and head", False)
+    rules: Rules | None = option(
+        "prose, lines or code; by default the model's own, or chosen from the corpus"
+    )
+    device: Device | None = option("where the analyses run; by default a GPU if there is one")
+    dtype: DType | None = option("the analyses' precision; by default half on a GPU, else float32")
+    progress: bool = option("show the analyses' progress bars", True, recorded=False)
+
+
+@dataclass(kw_only=True)
+class CheckpointSettings(CommonSettings):
+    """With those that a study takes from its training, and `hrope analyze` from its user."""
+
+    split: str | None = option("a split, or all; by default held-out text where the source has splits")
+    context: int | None = option(
+        "tokens in a window; by default 1024, or the shortest model's limit", least=3
+    )
+    tokenizer: TokenizerSource | None = option(
+        "a tokenizer's name or folder; by default each checkpoint's own"
+    )
+    revision: str | None = option("a branch, tag or commit of the Hub checkpoints")
+    trust_remote_code: bool = option("run code that comes with a checkpoint", False, recorded=False)
+    seed: int = option("seeds the sample of documents and the bootstrap", 0, least=0)
+
+
+@dataclass(kw_only=True)
+class Settings(CheckpointSettings):
+    """With those that only the functions take."""
+
+    resume_dir: StrPath | None = option("keep partial work in this folder, and pick it up", recorded=False)
+    distributed: bool = option("share the documents among a launcher's processes", True, recorded=False)
+
+
+class Options(TypedDict, total=False):
+    """`Settings` for editors, which can't complete `**options` from a dataclass. It is only an annotation."""
+
+    baseline: Baseline
+    min_displacement: int
+    max_displacement: int
     max_documents: int | None
     max_windows_per_document: int | None
-    rules: str | None
-    device: Any
-    dtype: Any
+    draws: int
+    by_head: bool
+    rules: Rules | None
+    device: Device | None
+    dtype: DType | None
+    progress: bool
+    split: str | None
+    context: int | None
+    tokenizer: TokenizerSource | None
     revision: str | None
     trust_remote_code: bool
     seed: int
-    draws: int
-    baseline: str
-    min_displacement: int
-    max_displacement: int
-    by_head: bool
-    progress: bool
-    resume_dir: Any
+    resume_dir: StrPath | None
     distributed: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """docs/analysis.md describes each field."""
-
-    tokenizer: Any = None
-    split: str | None = None
-    context: int | None = None
-    max_documents: int | None = None
-    max_windows_per_document: int | None = None
-    rules: str | None = None
-    device: Any = None
-    dtype: Any = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    seed: int = 0
-    draws: int = DRAWS
-    baseline: str = CurveOptions.baseline
-    min_displacement: int = CurveOptions.min_displacement
-    max_displacement: int = CurveOptions.max_displacement
-    by_head: bool = False
-    progress: bool = True
-    resume_dir: Any = None
-    distributed: bool = True
-
-    def __post_init__(self) -> None:
-        # Checked now, so that a slip doesn't surface after hours of forward passes.
-        least = {"context": 3, "max_documents": 1, "max_windows_per_document": 1, "seed": 0, "draws": 2}
-        for name, bound in least.items():
-            value = getattr(self, name)
-            unset = value is None and getattr(Settings, name) is None
-            if not unset and not (hasattr(value, "__index__") and value >= bound):
-                raise ValueError(f"{name} is {value!r}. Give a whole number, {bound} or more.")
-        _ = self.curve
-
-    @property
-    def curve(self) -> CurveOptions:
-        return CurveOptions(
-            baseline=self.baseline,
-            min_displacement=self.min_displacement,
-            max_displacement=self.max_displacement,
-        )

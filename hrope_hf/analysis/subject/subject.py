@@ -1,74 +1,77 @@
 """The one loader behind every analysis: a checkpoint and a corpus become a `Subject`."""
 
-import hashlib
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Literal, Unpack
 
 import numpy as np
 import torch
+from datasets import Dataset
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hrope_hf.analysis.errors import NotApplicable, no_coordinates
 from hrope_hf.core.checkpoints import open_model, open_tokenizer
 from hrope_hf.core.folders import Plan
-from hrope_hf.core.live_models import context_limit, evaluating, is_causal
+from hrope_hf.core.live_models import context_limit, evaluating, is_causal, model_hash
+from hrope_hf.core.options import recorded_fields
 from hrope_hf.core.processes import processes
 from hrope_hf.core.public_names import public_name
-from hrope_hf.data import choose_rules, corpus_hash, has_splits, iter_windows, load_corpus, load_held_out
+from hrope_hf.core.types import Checkpoint, Record
+from hrope_hf.data import choose_rules, corpus_hash, iter_windows
+from hrope_hf.data.sources import Source
+from hrope_hf.model.keywords import refuse_unknown
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
+from hrope_hf.results.estimates import Bootstrap
 from hrope_hf.results.pairs import ROWS, Arrays, document_key
 from hrope_hf.results.results_file import CorpusRecord
 
-from .settings import DEFAULT_CONTEXT, Settings
+from .sampling import Window, document_keys, document_seed, seeded_sample, select_documents
+from .settings import DEFAULT_CONTEXT, Options, Settings
 from .sweeps import Sweep, run_sweep
 
-
-class NotApplicable(ValueError):
-    """The analysis can't be done on this kind of model. A suite records the reason and goes on."""
-
-
-@dataclass(frozen=True)
-class Window:
-    """A row of `data.iter_windows`. The three arrays are int64 [T]."""
-
-    input_ids: np.ndarray
-    paragraph_ids: np.ndarray
-    sentence_ids: np.ndarray
-    first_cut: bool
-    last_cut: bool
-    starts_mid_sentence: bool
-    opens_document: bool
-    closes_document: bool
+# What an analysis needs: a causal model, with or without its head; one that gives a loss; or any model.
+Needs = Literal["backbone", "head", "encoder"]
 
 
+@dataclass(frozen=True, kw_only=True)
 class Subject:
-    """A model, its tokenizer and the documents to measure it on. Make one with `open_subject`."""
+    """A model, its tokenizer and the documents to measure it on: what an analysis is given."""
 
-    def __init__(self, checkpoint: Any, corpus: Any, settings: Settings) -> None:
-        self.settings = settings
-        # Analyses that share a pass read what else the suite will ask for, and leave it here.
-        self.requested: Mapping[str, Mapping[str, Any]] = {}
-        self.shared: dict[str, Any] = {}
+    model: PreTrainedModel
+    source_tokenizer: PreTrainedTokenizerBase
+    documents: Dataset
+    source: str | None
+    split: str | None
+    context: int
+    settings: Settings
 
-        self.documents, self.split = select_documents(corpus, settings)
-        self.keys = [document_key(corpus_hash([document])) for document in self.documents]
-        self.source = public_name(corpus) if isinstance(corpus, str | os.PathLike) else None
+    @property
+    def backbone(self) -> PreTrainedModel:
+        return self.model.base_model
 
-        hub = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
-        self.model = open_model(checkpoint, device=settings.device, dtype=settings.dtype, **hub)
-        self.backbone = self.model.base_model
-        self.is_hrope = hasattr(self.model, "get_coordinates")
-        self.context = self._choose_context()
-        self._tokenizer = open_tokenizer(settings.tokenizer, checkpoint, self.model, **hub)
+    @property
+    def is_hrope(self) -> bool:
+        return hasattr(self.model, "get_coordinates")
 
     @cached_property
-    def tokenizer(self) -> Any:
-        """An `HRopeTokenizer` with the rules in force."""
-        own = getattr(self._tokenizer, "rules", None)
+    def keys(self) -> list[int]:
+        """What identifies each document in a result."""
+        return document_keys(self.documents)
+
+    @cached_property
+    def special_ids(self) -> np.ndarray:
+        added = [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special]
+        return np.array([*self.tokenizer.all_special_ids, *added], np.int64)
+
+    @cached_property
+    def tokenizer(self) -> HRopeTokenizer:
+        """With the rules in force."""
+        own = getattr(self.source_tokenizer, "rules", None)
         bound = self.model.config.rules if self.is_hrope else None
         stated = self.settings.rules or (own if self.settings.tokenizer is not None else None) or bound
         needs_structure = self.is_hrope and self.model.config.rotary_layout not in ("flat", "none")
@@ -83,11 +86,11 @@ class Subject:
             )
         rules = stated or own or choose_rules(self.documents)
         if rules == own:
-            return self._tokenizer
+            return self.source_tokenizer
         with warnings.catch_warnings():
             # That warning is about binding a model to a tokenizer such as BERT's, which no analysis does.
             warnings.filterwarnings("ignore", ".*discards")
-            return HRopeTokenizer.wrap(self._tokenizer, rules=rules)
+            return HRopeTokenizer.wrap(self.source_tokenizer, rules=rules)
 
     @cached_property
     def is_causal(self) -> bool:
@@ -99,8 +102,8 @@ class Subject:
         config = self.model.config
         return config.paragraph_source if self.is_hrope and config.has_paragraph_channel else "text"
 
-    def require(self, needs: str) -> None:
-        """Raise `NotApplicable` unless the model has what `registry.Analysis.needs` names."""
+    def require(self, needs: Needs) -> None:
+        """Raise `NotApplicable` unless the model has what `needs` names."""
         name = type(self.model).__name__
         if needs != "encoder" and not self.is_causal:
             raise NotApplicable(
@@ -111,6 +114,10 @@ class Subject:
             raise NotApplicable(
                 f"{name} has no language-model head, so it gives no loss. Use the whole model."
             )
+
+    def require_coordinates(self) -> None:
+        if not self.is_hrope:
+            raise NotApplicable(no_coordinates(self.model))
 
     def require_paragraphs(self) -> None:
         """Refuse, before any forward pass, a corpus in which no window holds a paragraph boundary."""
@@ -123,10 +130,12 @@ class Subject:
                 'rules="lines" (--rules lines) if each line is one, or raise the context.'
             )
 
+    def seed_of(self, index: int) -> tuple[int, int]:
+        return document_seed(self.settings.seed, self.keys[index])
+
     def windows(self, index: int) -> list[Window]:
         """The windows of `documents[index]`; a seeded sample of them under `max_windows_per_document`."""
         rows = list(iter_windows([self.documents[index]], self.tokenizer, self.context))
-        seed = (self.settings.seed, self.keys[index] % 2**64)
         windows = [
             Window(
                 input_ids=np.array(rows[number]["input_ids"]),
@@ -136,7 +145,9 @@ class Subject:
                 opens_document=number == 0,
                 closes_document=number == len(rows) - 1,
             )
-            for number in _sample(len(rows), self.settings.max_windows_per_document, seed)
+            for number in seeded_sample(
+                len(rows), self.settings.max_windows_per_document, self.seed_of(index)
+            )
         ]
         vocabulary = self.model.config.get_text_config().vocab_size
         if any(window.input_ids.max() >= vocabulary for window in windows):
@@ -175,6 +186,10 @@ class Subject:
             distributed=settings.distributed,
         )
 
+    def bootstrap(self, sweep: Sweep) -> Bootstrap:
+        """For the means of what `tally` left in each document's arrays."""
+        return Bootstrap(sweep.records, draws=self.settings.draws, seed=self.settings.seed)
+
     def corpus_record(self) -> CorpusRecord:
         return CorpusRecord(
             data_hash=corpus_hash(self.documents),
@@ -188,16 +203,10 @@ class Subject:
     def _folder(self) -> Path | None:
         if self.settings.resume_dir is None:
             return None
-        plain = (
-            "max_windows_per_document",
-            "seed",
-            "baseline",
-            "min_displacement",
-            "max_displacement",
-            "by_head",
-        )
+        # The hashes stand for the first four, and partial sums don't depend on the last two.
+        free = ("tokenizer", "revision", "split", "max_documents", "device", "draws")
         settings = {
-            **{name: getattr(self.settings, name) for name in plain},
+            **{name: value for name, value in recorded_fields(self.settings).items() if name not in free},
             "the number of processes": processes(self.settings.distributed)[1],
             "the rows in a block of sums": ROWS,
             "context": self.context,
@@ -212,53 +221,34 @@ class Subject:
         Plan(settings, hashes).save(Path(self.settings.resume_dir, "analysis-plan.json"))
         return Path(self.settings.resume_dir)
 
-    def _choose_context(self) -> int:
-        context, limit = self.settings.context, context_limit(self.model.config)
-        if context is None:
-            return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
-        if limit and context > limit:
-            raise ValueError(f"The context of {context} tokens is longer than the model's {limit}. Lower it.")
-        return context
-
 
 @contextmanager
 def open_subject(
-    checkpoint: Any, corpus: Any, *, needs: str = "backbone", **options: Any
+    checkpoint: Checkpoint, corpus: Source, *, needs: Needs = "backbone", **options: Unpack[Options]
 ) -> Iterator[Subject]:
     """Load what an analysis needs. Inside, the model is in eval mode without gradients; after, as it was."""
-    known = [field.name for field in fields(Settings)]
-    if unknown := options.keys() - known:
-        raise TypeError(f"Unknown keyword {min(unknown)!r}. Every analysis takes {', '.join(known)}.")
-    subject = Subject(checkpoint, corpus, Settings(**options))
-    with evaluating(subject.model):
+    refuse_unknown(options, [field.name for field in fields(Settings)], "An analysis")
+    settings = Settings(**options)
+    documents, split = select_documents(corpus, settings)
+    hub: Record = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+    model = open_model(checkpoint, device=settings.device, dtype=settings.dtype, **hub)
+    subject = Subject(
+        model=model,
+        context=_choose_context(settings.context, context_limit(model.config)),
+        source_tokenizer=open_tokenizer(settings.tokenizer, checkpoint, model, **hub),
+        documents=documents,
+        source=public_name(corpus) if isinstance(corpus, str | os.PathLike) else None,
+        split=split,
+        settings=settings,
+    )
+    with evaluating(model):
         subject.require(needs)
         yield subject
 
 
-def select_documents(corpus: Any, settings: Settings) -> tuple[Any, str | None]:
-    """The documents to measure and their split: held-out text if there is any, sampled down by the seed."""
-    if isinstance(corpus, Iterator):
-        corpus = list(corpus)  # it is read twice
-    split = settings.split
-    if split is None and has_splits(corpus):
-        documents, split = load_held_out(corpus), "held-out"
-    else:
-        documents = load_corpus(corpus, None if split == "all" else split)
-    return documents.select(_sample(len(documents), settings.max_documents, settings.seed)), split
-
-
-def _sample(count: int, limit: int | None, seed: Any) -> list[int]:
-    """At most `limit` of range(count), in order. Raising the limit only adds to the sample."""
-    if limit is None or limit >= count:
-        return list(range(count))
-    return sorted(np.random.default_rng(seed).permutation(count)[:limit].tolist())
-
-
-def model_hash(model: Any) -> str:
-    """Of the config and a thin sample of every tensor: any training changes it, and it is quick."""
-    config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
-    digest = hashlib.sha256(repr(sorted(config.items())).encode())
-    for tensor in model.state_dict().values():
-        if not tensor.is_meta:
-            digest.update(tensor.flatten()[:: tensor.numel() // 1000 + 1].cpu().double().numpy().tobytes())
-    return digest.hexdigest()[:16]
+def _choose_context(context: int | None, limit: int | None) -> int:
+    if context is None:
+        return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+    if limit and context > limit:
+        raise ValueError(f"The context of {context} tokens is longer than the model's {limit}. Lower it.")
+    return context

@@ -27,6 +27,11 @@ class Sweep:
     documents: dict[int, Arrays] = field(default_factory=dict)
     totals: Arrays = field(default_factory=dict)
 
+    @property
+    def records(self) -> list[Arrays]:
+        """The documents' arrays, in the order of their keys."""
+        return [self.documents[key] for key in sorted(self.documents)]
+
     def part(self, prefix: str) -> "Sweep":
         """The arrays whose names start with `prefix`, under the rest of their names."""
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
 
 from matplotlib.figure import Figure
 
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table
+from hrope_hf.core.types import Record
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
 from hrope_hf.report.drawing import draw_curve, label, legend, panels, whole_ticks
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_section
 
 _HISTORIES = {"train_history": "training batches", "held_out_history": "held-out sample"}
 
 
-def _records(findings: Findings) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
+def _records(findings: Findings) -> Iterator[tuple[str, str, list[Record]]]:
     """(corpus, model, each seed's training record)."""
     for corpus in findings.corpora:
         for model in findings.models:
@@ -48,10 +49,10 @@ def _table(findings: Findings) -> Table:
         rows.append(
             [
                 *(corpus, model, len(records)),
-                Estimate(fmean(losses), (min(losses), max(losses)) if len(losses) > 1 else None, spec=".3f"),
-                Estimate(fmean(record["held_out_perplexity"] for record in records), spec=",.1f"),
+                Number(fmean(losses), (min(losses), max(losses)) if len(losses) > 1 else None, spec=".3f"),
+                Number(fmean(record["held_out_perplexity"] for record in records), spec=",.1f"),
                 first.get("settings", {}).get("max_steps"),
-                Estimate(first["epochs"], spec=".2f") if "epochs" in first else None,
+                Number(first["epochs"], spec=".2f") if "epochs" in first else None,
                 first.get("parameters"),
             ]
         )
@@ -65,6 +66,7 @@ def _table(findings: Findings) -> Table:
     )
 
 
+@register_section(120)
 def sections(findings: Findings) -> list[Section]:
     if not any(_records(findings)):
         return []

@@ -2,14 +2,15 @@
 
 import json
 
-from hrope_hf.report.blocks import Cell, Section, Table
+from hrope_hf.report.blocks import Cell, Chart, Section, Table
 from hrope_hf.report.findings import Findings
-from hrope_hf.report.registry import plotters
-from hrope_hf.results.effects import Skipped
+from hrope_hf.report.registry import PLOTS, SECTIONS, register_section
+from hrope_hf.results.base import Skipped
 
 
 def _leftovers(findings: Findings) -> list[Section]:
-    presented = tuple(plotters())
+    presented = tuple(kind for entry in SECTIONS for kind in entry.presents)
+    charts: list[Chart] = []
     everything = [(run.corpus, run.model, run.seed, run.results) for run in findings.runs]
     other: list[list[Cell]] = []
     skipped: list[list[Cell]] = []
@@ -20,12 +21,17 @@ def _leftovers(findings: Findings) -> list[Section]:
         for name, result in results.items():
             if not isinstance(result, (Skipped, *presented)):
                 other.append([corpus, model, seed, name, result.describe()])
+                if draw := PLOTS.get(type(result)):
+                    title = ", ".join(
+                        filter(None, [name, model, corpus, "" if seed is None else f"seed {seed}"])
+                    )
+                    charts.append(Chart(f"other {len(charts) + 1}", title, result.describe(), draw(result)))
             elif isinstance(result, Skipped) and [model, name, result.reason] not in skipped:
                 skipped.append([model, name, result.reason])
     tables = [
         Table(
             "other",
-            "Results without a figure",
+            "Results without a section",
             "results.json has each of these in full.",
             ["Corpus", "Model", "Seed", "Analysis", "Result"],
             other,
@@ -38,9 +44,14 @@ def _leftovers(findings: Findings) -> list[Section]:
             skipped,
         ),
     ]
-    return [Section("Other analyses", [table for table in tables if table.rows])] if other or skipped else []
+    return (
+        [Section("Other analyses", [*charts, *(table for table in tables if table.rows)])]
+        if other or skipped
+        else []
+    )
 
 
+@register_section(1000)
 def sections(findings: Findings) -> list[Section]:
     results = findings.results
     corpora = Table(

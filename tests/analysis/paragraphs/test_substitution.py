@@ -4,7 +4,7 @@ import torch
 from support import SHAPE, special_ids, tiny_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from hrope_hf.analysis import Result, substitute
+from hrope_hf.analysis import Result, average, substitute
 from hrope_hf.analysis.paragraphs import substitution
 from hrope_hf.data import iter_windows
 
@@ -73,7 +73,7 @@ def planted(cost, noise, documents=30):
         )
         for ids in substitution.IDS
     }
-    return substitution.average_substitutions([substitution.SubstitutionResult(sums=(sums,))])
+    return substitution.SubstitutionResult.mean_of([substitution.SubstitutionResult(sums=(sums,))])
 
 
 def test_intervals_are_paired_and_decide_the_verdict():
@@ -88,11 +88,11 @@ def test_intervals_are_paired_and_decide_the_verdict():
 
 
 def test_seeds_that_disagree_widen_the_interval():
-    mean = substitution.average_substitutions([planted(0.01, 0.005), planted(0.05, 0.005)])
+    mean = average([planted(0.01, 0.005), planted(0.05, 0.005)])
     assert mean.costs["constant"] == pytest.approx(0.03)
     assert mean.uses_channel is False
     with pytest.raises(ValueError, match="different documents"):
-        substitution.average_substitutions([planted(0.01, 0.005), planted(0.01, 0.005, documents=20)])
+        average([planted(0.01, 0.005), planted(0.01, 0.005, documents=20)])
 
 
 def test_a_stock_model_is_pointed_to_convert(tokenizer, documents):

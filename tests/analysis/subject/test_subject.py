@@ -150,7 +150,7 @@ def test_an_interrupted_analysis_resumes_and_refuses_other_settings(tokenizer, t
 
     for change, message in [
         ({"context": 100}, "context was 120 and is now 100"),
-        ({"corpus": CORPUS[1:]}, "the documents"),
+        ({"corpus": CORPUS[1:]}, "the corpus has changed"),
         ({"model": tiny_model(tokenizer, seed=1)}, "the model"),
     ]:
         with pytest.raises(ValueError, match=message):

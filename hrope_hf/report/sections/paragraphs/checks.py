@@ -2,10 +2,11 @@
 
 from matplotlib.figure import Figure
 
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table, Verdict
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table, Verdict
 from hrope_hf.report.drawing import draw_curve, legend, panels
 from hrope_hf.report.findings import Findings
-from hrope_hf.results.effects import DepthResult
+from hrope_hf.report.registry import register_section
+from hrope_hf.results.depth import DepthResult
 
 from .depth import depth_estimate, finish_curves, labelled_depths
 
@@ -30,8 +31,8 @@ def _matched_table(findings: Findings) -> Table:
     rows: list[list[Cell]] = [
         [
             *(corpus, model, labels),
-            Estimate(min(result.matched_curve.values(), default=None)),
-            None if result.rebound is None else Estimate(result.rebound, result.rebound_interval),
+            Number(min(result.matched_curve.values(), default=None)),
+            None if result.rebound is None else Number(result.rebound, result.rebound_interval),
             Verdict(result.has_well, result.well_reason),
         ]
         for corpus, model, labels, result in labelled_depths(findings)
@@ -50,15 +51,15 @@ def _matched_table(findings: Findings) -> Table:
 def _floor_table(findings: Findings) -> Table:
     rows: list[list[Cell]] = []
     for corpus, model, labels, result in labelled_depths(findings):
-        there = Estimate(result.floor.get(result.depth_at or 0))
+        there = Number(result.floor.get(result.depth_at or 0))
         rows.append(
             [
                 corpus,
                 model,
                 labels,
-                Estimate(result.depth, result.interval),
+                Number(result.depth, result.interval),
                 there,
-                Estimate(result.floor_depth),
+                Number(result.floor_depth),
             ]
         )
     return Table(
@@ -95,6 +96,7 @@ def _label_table(findings: Findings) -> Table:
     )
 
 
+@register_section(20)
 def sections(findings: Findings) -> list[Section]:
     if not labelled_depths(findings):
         return []

@@ -1,22 +1,30 @@
 """The compression curves, their depths, and the three baselines."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table, Verdict
-from hrope_hf.report.drawing import MUTED, draw_curve, label, legend, look, panels, say_missing, whole_ticks
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table, Verdict
+from hrope_hf.report.drawing import (
+    MUTED,
+    Style,
+    draw_curve,
+    label,
+    legend,
+    look,
+    panels,
+    say_missing,
+    whole_ticks,
+)
 from hrope_hf.report.findings import LABELS, Findings
-from hrope_hf.results.effects import DepthResult
+from hrope_hf.report.registry import register_plot, register_section
+from hrope_hf.results.depth import DepthResult
 
 K_AXIS = "k, paragraphs back from the query"
 U_AXIS = "U(k), change in log attention"
 
 
-def depth_estimate(result: DepthResult) -> Estimate:
-    return Estimate(result.depth, result.interval, result.reason)
+def depth_estimate(result: DepthResult) -> Number:
+    return Number(result.depth, result.interval, result.reason)
 
 
 def labelled_depths(findings: Findings) -> list[tuple[str, str, str, DepthResult]]:
@@ -53,7 +61,7 @@ def finish_curves(axes: Axes, title: str, reason: str | None) -> None:
     whole_ticks(axes)
 
 
-def _draw(axes: Axes, result: DepthResult, name: str, style: Mapping[str, Any]) -> None:
+def _draw(axes: Axes, result: DepthResult, name: str, style: Style) -> None:
     if result.curve:
         draw_curve(axes, result.curve, result.band, name, **style)
     if result.depth_at is not None:
@@ -61,6 +69,7 @@ def _draw(axes: Axes, result: DepthResult, name: str, style: Mapping[str, Any]) 
         axes.plot([result.depth_at], [result.curve[result.depth_at]], **ring)
 
 
+@register_plot(DepthResult)
 def plot_depth(result: DepthResult) -> Figure:
     figure, grid = panels(width=6.4, height=3.8)
     axes = grid[0, 0]
@@ -129,9 +138,7 @@ def _baseline_table(findings: Findings) -> Table:
     baselines = ("same_paragraph", "all_pairs", "linear")
     rows: list[list[Cell]] = []
     for corpus, model, labels, result in labelled_depths(findings):
-        depths = [
-            Estimate(result.baseline_depths.get(b), result.baseline_intervals.get(b)) for b in baselines
-        ]
+        depths = [Number(result.baseline_depths.get(b), result.baseline_intervals.get(b)) for b in baselines]
         vertex_note = result.vertex_reason if result.depth is not None else None
         rows.append(
             [
@@ -139,7 +146,7 @@ def _baseline_table(findings: Findings) -> Table:
                 model,
                 labels,
                 *depths,
-                Estimate(result.vertex_depth, result.vertex_interval, vertex_note),
+                Number(result.vertex_depth, result.vertex_interval, vertex_note),
             ]
         )
     used = findings.averaged(DepthResult)[0][2].baseline
@@ -159,9 +166,9 @@ def _curve_table(findings: Findings) -> Table:
     rows: list[list[Cell]] = [
         [
             *(corpus, model, labels, k, pairs),
-            Estimate(result.curve.get(k), result.band.get(k)),
-            Estimate(result.matched_curve.get(k), result.matched_band.get(k)),
-            Estimate(result.floor.get(k)),
+            Number(result.curve.get(k), result.band.get(k)),
+            Number(result.matched_curve.get(k), result.matched_band.get(k)),
+            Number(result.floor.get(k)),
         ]
         for corpus, model, labels, result in labelled_depths(findings)
         for k, pairs in result.pairs.items()
@@ -176,6 +183,7 @@ def _curve_table(findings: Findings) -> Table:
     )
 
 
+@register_section(10, DepthResult)
 def sections(findings: Findings) -> list[Section]:
     if not labelled_depths(findings):
         return []
@@ -190,6 +198,3 @@ def sections(findings: Findings) -> list[Section]:
     )
     tables = [depth_table(findings), _baseline_table(findings), _curve_table(findings)]
     return [Section("The compression well", [curves, *tables])]
-
-
-PLOTS = {DepthResult: plot_depth}

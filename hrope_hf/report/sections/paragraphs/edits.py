@@ -2,9 +2,10 @@
 
 from matplotlib.figure import Figure
 
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
 from hrope_hf.report.drawing import draw_estimates, label, look, panels
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.results.effects import EditResult
 
 _AXIS = "change in log attention"
@@ -15,10 +16,11 @@ def edit_name(result: EditResult) -> str:
     return f"{'text-level' if result.method == 'text' else 'fake'} {level}{result.edit}"
 
 
-def _effect(result: EditResult) -> Estimate:
-    return Estimate(result.effect, result.interval, result.reason)
+def _effect(result: EditResult) -> Number:
+    return Number(result.effect, result.interval, result.reason)
 
 
+@register_plot(EditResult)
 def plot_edit(result: EditResult) -> Figure:
     figure, grid = panels(height=1.4)
     draw_estimates(grid[0, 0], [(edit_name(result), _effect(result), look(0))])
@@ -71,6 +73,7 @@ def edit_table(findings: Findings) -> Table:
     )
 
 
+@register_section(40, EditResult)
 def sections(findings: Findings) -> list[Section]:
     if not findings.averaged(EditResult):
         return []
@@ -81,6 +84,3 @@ def sections(findings: Findings) -> list[Section]:
     )
     chart = Chart("edits", "Attention across an edited boundary", reading, _plot_edits(findings))
     return [Section("Merge and split", [chart, edit_table(findings)])]
-
-
-PLOTS = {EditResult: plot_edit}

@@ -12,6 +12,7 @@ from hrope_hf.analysis.paragraphs.example import ExampleResult
 from hrope_hf.report.blocks import Cell, Chart, Section, Table
 from hrope_hf.report.drawing import colour_bar, draw_map, label, panels
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.report.seeds import by_model, row_name
 
 # Styles are inline, since a notebook has no style sheet of ours.
@@ -78,6 +79,7 @@ def text_view(result: ExampleResult) -> Markup:
     return view.format(_READING, Markup().join(columns))
 
 
+@register_plot(ExampleResult)
 def plot_example(result: ExampleResult) -> Figure:
     figure, grid = panels(1, 3, width=3.5, height=2.9, sharey=True)
     hidden = result.before <= 0
@@ -119,6 +121,7 @@ def _token_table(name: str, result: ExampleResult) -> Table:
     return Table(name, "Token by token", reading, [*columns, "Before", "After"], rows, folded=True)
 
 
+@register_section(80, ExampleResult)
 def sections(findings: Findings) -> list[Section]:
     blocks: list[Table | Chart | str] = []
     for number, ((corpus, model), seeds) in enumerate(by_model(findings, ExampleResult).items(), 1):
@@ -134,6 +137,3 @@ def sections(findings: Findings) -> list[Section]:
             _token_table(name, result),
         ]
     return [Section("A single example", blocks)] if blocks else []
-
-
-PLOTS = {ExampleResult: plot_example}

@@ -2,18 +2,21 @@
 
 from matplotlib.figure import Figure
 
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
 from hrope_hf.report.drawing import draw_estimates, label, look, panels
 from hrope_hf.report.findings import LABELS, Findings
-from hrope_hf.results.effects import DepthResult, GapResult, SpreadResult
+from hrope_hf.report.registry import register_plot, register_section
+from hrope_hf.results.comparisons import GapResult, SpreadResult
+from hrope_hf.results.depth import DepthResult
 
 from .depth import depth_estimate
 
 
-def _gap(result: GapResult) -> Estimate:
-    return Estimate(result.gap, result.interval, result.reason)
+def _gap(result: GapResult) -> Number:
+    return Number(result.gap, result.interval, result.reason)
 
 
+@register_plot(GapResult)
 def plot_gap(result: GapResult) -> Figure:
     figure, grid = panels(height=1.4)
     draw_estimates(grid[0, 0], [("a − b", _gap(result), look(0))])
@@ -21,11 +24,12 @@ def plot_gap(result: GapResult) -> Figure:
     return figure
 
 
+@register_plot(SpreadResult)
 def plot_spread(result: SpreadResult) -> Figure:
-    rows = [("spread of a", Estimate(result.spread, result.interval), look(0))]
+    rows = [("spread of a", Number(result.spread, result.interval), look(0))]
     if result.difference is not None:
-        rows.append(("spread of b", Estimate(result.other_spread, result.other_interval), look(1)))
-        rows.append(("a − b", Estimate(result.difference, result.difference_interval), look(4)))
+        rows.append(("spread of b", Number(result.other_spread, result.other_interval), look(1)))
+        rows.append(("a − b", Number(result.difference, result.difference_interval), look(4)))
     figure, grid = panels(height=2)
     draw_estimates(grid[0, 0], rows)
     label(grid[0, 0], "Spread across corpora", "range of depth")
@@ -104,9 +108,9 @@ def _spread_section(findings: Findings) -> Section:
         assert isinstance(result, SpreadResult)
         other: list[Cell] = [found.b, None, None]
         if result.difference is not None:
-            other[1] = Estimate(result.other_spread, result.other_interval, spec=".3f")
-            other[2] = Estimate(result.difference, result.difference_interval)
-        own = Estimate(result.spread, result.interval, result.reason, spec=".3f")
+            other[1] = Number(result.other_spread, result.other_interval, spec=".3f")
+            other[2] = Number(result.difference, result.difference_interval)
+        own = Number(result.spread, result.interval, result.reason, spec=".3f")
         rows.append([LABELS[found.name].removesuffix(" labels"), found.a, own, *other])
     table = Table(
         "spread",
@@ -128,6 +132,7 @@ def _spread_section(findings: Findings) -> Section:
     return Section(title, [Chart("spread", "Depth by corpus", reading, figure), table])
 
 
+@register_section(30, GapResult, SpreadResult)
 def sections(findings: Findings) -> list[Section]:
     if not findings.averaged(DepthResult, "depth"):
         return []
@@ -136,6 +141,3 @@ def sections(findings: Findings) -> list[Section]:
     reading = "Left of zero, the first model's curve dips lower. Lines are 95% intervals."
     chart = Chart("gaps", "Paired gaps in depth", reading, _plot_gaps(findings))
     return [Section("Gaps between models", [chart, gap_table(findings)]), _spread_section(findings)]
-
-
-PLOTS = {GapResult: plot_gap, SpreadResult: plot_spread}

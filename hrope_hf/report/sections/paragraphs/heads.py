@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
 from hrope_hf.report.drawing import colour_bar, draw_map, flow, label
 from hrope_hf.report.findings import Findings
-from hrope_hf.results.effects import DepthResult, EditResult, HeadMap
+from hrope_hf.report.registry import register_section
+from hrope_hf.results.depth import DepthResult
+from hrope_hf.results.effects import EditResult
+from hrope_hf.results.estimates import HeadMap
 
 from .edits import edit_name
 
@@ -25,6 +28,7 @@ def _plot_maps(maps: Sequence[tuple[str, HeadMap]], quantity: str) -> Figure:
     return figure
 
 
+@register_section(90)
 def sections(findings: Findings) -> list[Section]:
     measured = [
         (run, "depth", r.head_depths, r.layer_depths) for run, r in findings.each(DepthResult, "depth")
@@ -38,8 +42,8 @@ def sections(findings: Findings) -> list[Section]:
         maps.setdefault(quantity, []).append((findings.title(run), heads))
         for layer, values in enumerate(heads):
             place: list[Cell] = [run.corpus, run.model, run.seed, quantity, layer]
-            rows += [[*place, "all", Estimate(layers[layer])]] if layers else []
-            rows += [[*place, head, Estimate(value)] for head, value in enumerate(values)]
+            rows += [[*place, "all", Number(layers[layer])]] if layers else []
+            rows += [[*place, head, Number(value)] for head, value in enumerate(values)]
     if not maps:
         return []
     reading = (

@@ -7,9 +7,10 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from hrope_hf.analysis.paragraphs.pooled import PooledResult
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
 from hrope_hf.report.drawing import colour_bar, draw_map, flow, label, say_missing
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 
 
 def _plot_maps(models: Mapping[str, Sequence[PooledResult]]) -> Figure:
@@ -33,10 +34,12 @@ def _plot_maps(models: Mapping[str, Sequence[PooledResult]]) -> Figure:
     return figure
 
 
+@register_plot(PooledResult)
 def plot_pooled(result: PooledResult) -> Figure:
     return _plot_maps({"Attention pooled by paragraph": [result]})
 
 
+@register_section(100, PooledResult)
 def sections(findings: Findings) -> list[Section]:
     models: dict[str, list[PooledResult]] = {}
     rows: list[list[Cell]] = []
@@ -47,8 +50,7 @@ def sections(findings: Findings) -> list[Section]:
             keys = [("sink", result.first_token[query]), *enumerate(shares[: query + 1], 1)]
             place: list[Cell] = [run.corpus, run.model, run.seed, query + 1]
             rows += [
-                [*place, str(key), Estimate(share, spec=".3f"), result.documents[query]]
-                for key, share in keys
+                [*place, str(key), Number(share, spec=".3f"), result.documents[query]] for key, share in keys
             ]
     if not models:
         return []
@@ -65,6 +67,3 @@ def sections(findings: Findings) -> list[Section]:
         "pooled", "The shares as numbers", "Each seed's cells of the maps above.", columns, rows, folded=True
     )
     return [Section("Attention by paragraph", [chart, table])]
-
-
-PLOTS = {PooledResult: plot_pooled}

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
 from hrope_hf.report.drawing import (
     draw_curve,
     draw_estimates,
@@ -14,9 +14,10 @@ from hrope_hf.report.drawing import (
     whole_ticks,
 )
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.report.seeds import by_model, reference_model, row_name
-from hrope_hf.results.effects import GapResult
-from hrope_hf.results.shuffle import ShuffleResult, average_shuffles, compare_shuffles
+from hrope_hf.results.comparisons import GapResult, average, compare_shuffles
+from hrope_hf.results.shuffle import ShuffleResult
 
 _LABELS = {"shuffle": "own", "shuffle_text": "text's"}
 _AXIS = "shuffled depth − true depth"
@@ -24,10 +25,11 @@ _AXIS = "shuffled depth − true depth"
 Means = dict[tuple[str, str], ShuffleResult]
 
 
-def _change(result: ShuffleResult) -> Estimate:
-    return Estimate(result.change, result.interval, result.reason)
+def _change(result: ShuffleResult) -> Number:
+    return Number(result.change, result.interval, result.reason)
 
 
+@register_plot(ShuffleResult)
 def plot_shuffle(result: ShuffleResult) -> Figure:
     figure, grid = panels(1, 2, height=2.8)
     curves, change = grid[0]
@@ -46,7 +48,7 @@ def plot_shuffle(result: ShuffleResult) -> Figure:
 
 def _mean(seeds: list[ShuffleResult]) -> ShuffleResult:
     try:
-        return average_shuffles(seeds)
+        return average(seeds)
     except ValueError as error:
         return ShuffleResult(reason=str(error))
 
@@ -72,7 +74,7 @@ def _changes(means: dict[str, Means]) -> Table:
     rows: list[list[Cell]] = [
         [
             *(corpus, model, _LABELS[name]),
-            *(None if depth is None else Estimate(depth) for depth in (result.depth, result.shuffled_depth)),
+            *(None if depth is None else Number(depth) for depth in (result.depth, result.shuffled_depth)),
             _change(result),
             f"{result.shuffled_windows:,} of {result.windows:,}" if result.windows else None,
             result.uncertainty,
@@ -110,7 +112,7 @@ def _gaps(findings: Findings, means: Means) -> Table:
         except ValueError as error:
             gap = GapResult(reason=str(error))
         reading = {True: "the changes differ", False: "unresolved", None: None}[gap.excludes_zero]
-        estimate = Estimate(gap.gap, gap.interval, gap.reason)
+        estimate = Number(gap.gap, gap.interval, gap.reason)
         rows.append([corpus, f"{first} − {model}", estimate, reading, gap.uncertainty])
     return Table(
         "shuffle gaps",
@@ -122,6 +124,7 @@ def _gaps(findings: Findings, means: Means) -> Table:
     )
 
 
+@register_section(50, ShuffleResult)
 def sections(findings: Findings) -> list[Section]:
     means = {
         name: {key: _mean(seeds) for key, seeds in groups.items()}
@@ -134,6 +137,3 @@ def sections(findings: Findings) -> list[Section]:
     return [
         Section("Paragraph shuffle", [_chart(findings, means), _changes(means), *[gaps] * bool(gaps.rows)])
     ]
-
-
-PLOTS = {ShuffleResult: plot_shuffle}

@@ -6,7 +6,7 @@ from itertools import pairwise
 from matplotlib.figure import Figure
 
 from hrope_hf.analysis.paragraphs.corpus_statistics import STATISTICS, StatisticsResult
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table, Verdict
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table, Verdict
 from hrope_hf.report.drawing import (
     MUTED,
     draw_curve,
@@ -20,9 +20,10 @@ from hrope_hf.report.drawing import (
     whole_ticks,
 )
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.report.seeds import reference_model
-from hrope_hf.results.corpus_statistics import Statistic
-from hrope_hf.results.effects import DepthResult
+from hrope_hf.results.depth import DepthResult
+from hrope_hf.results.estimates import Estimate
 
 Corpora = Mapping[str, StatisticsResult]
 
@@ -53,11 +54,12 @@ def _decay_figure(corpora: Corpora) -> Figure:
     return figure
 
 
+@register_plot(StatisticsResult)
 def plot_statistics(result: StatisticsResult) -> Figure:
     return _decay_figure({"corpus": result})
 
 
-def against_depth(deepest_first: Sequence[Statistic]) -> tuple[str | None, Verdict]:
+def against_depth(deepest_first: Sequence[Estimate]) -> tuple[str | None, Verdict]:
     """How a statistic runs along the corpora, and whether it keeps their order with intervals apart."""
     values = [found.value for found in deepest_first if found.value is not None]
     if len(values) < len(deepest_first):
@@ -117,7 +119,7 @@ def _table(corpora: Corpora, depths: Mapping[str, DepthResult], model: str) -> T
     for name, meaning in STATISTICS.items():
         found = [corpora[corpus].statistics[name] for corpus in order]
         spec = ",.1f" if name.endswith(("_length", "_life")) else ".3f"
-        rows.append([meaning, *(Estimate(one.value, one.interval, one.reason, spec) for one in found)])
+        rows.append([meaning, *(Number(one.value, one.interval, one.reason, spec) for one in found)])
         if len(depths) > 1:
             rows[-1] += against_depth(found[: len(depths)])
     reading = "From the text alone, with 95% intervals over documents. The formulas are this project's own. "
@@ -125,8 +127,8 @@ def _table(corpora: Corpora, depths: Mapping[str, DepthResult], model: str) -> T
         reading += "Setting them against depth takes two corpora or more that have one."
         return Table("corpus statistics", "Eight statistics", reading, ["Statistic", *order], rows)
 
-    cells = [Estimate(result.depth, result.interval) for result in depths.values()]
-    cells += [Estimate(None, note="left out of the order")] * (len(order) - len(depths))
+    cells = [Number(result.depth, result.interval) for result in depths.values()]
+    cells += [Number(None, reason="left out of the order")] * (len(order) - len(depths))
     rows.insert(0, [f"depth of {model}", *cells, None, None])
     reading += (
         "Corpora run from the deepest to the shallowest. A statistic separates them if it keeps that order "
@@ -139,6 +141,7 @@ def _table(corpora: Corpora, depths: Mapping[str, DepthResult], model: str) -> T
     return Table("corpus statistics", "Eight statistics", reading, columns, rows)
 
 
+@register_section(70, StatisticsResult)
 def sections(findings: Findings) -> list[Section]:
     # They belong to a corpus, but `run_analyses` leaves them with a run.
     corpora = {run.corpus: result for run, result in reversed(findings.each(StatisticsResult))}
@@ -161,6 +164,3 @@ def sections(findings: Findings) -> list[Section]:
             Chart("corpus statistics", "Statistics against depth", reading, _depth_figure(corpora, depths))
         )
     return [Section("Corpus statistics", blocks)]
-
-
-PLOTS = {StatisticsResult: plot_statistics}

@@ -2,47 +2,59 @@
 
 from matplotlib.figure import Figure
 
-from hrope_hf.analysis.paragraphs.substitution import IDS, SubstitutionResult, average_substitutions
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table, Verdict
+from hrope_hf.analysis.paragraphs.substitution import IDS, SubstitutionResult
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table, Verdict
 from hrope_hf.report.drawing import draw_estimates, flow, label, look
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.report.seeds import by_model, row_name
+from hrope_hf.results.comparisons import average
 
 _AXIS = "rise in loss, nats per token"
 
 
-def _cost(result: SubstitutionResult, ids: str) -> Estimate:
-    return Estimate(result.costs[ids], result.intervals.get(ids), spec="+.4f")
+def _cost(result: SubstitutionResult, ids: str) -> Number:
+    return Number(result.costs[ids], result.intervals.get(ids), spec="+.4f")
 
 
 def _draw(titled: list[tuple[str, SubstitutionResult, dict]]) -> Figure:
     figure, panels = flow(len(titled), width=3.4 if len(titled) > 2 else 4.8, height=1.9, sharex=True)
     for (title, result, style), axes in zip(titled, panels, strict=True):
-        draw_estimates(axes, [(ids, _cost(result, ids), style) for ids in IDS if ids != result.own])
+        draw_estimates(axes, [(ids, _cost(result, ids), style) for ids in result.costs if ids != result.own])
         label(axes, f"{title}against {result.own} ids", _AXIS)
         axes.tick_params(labelbottom=True)
         axes.locator_params(axis="x", nbins=3)
     return figure
 
 
+@register_plot(SubstitutionResult)
 def plot_substitution(result: SubstitutionResult) -> Figure:
     return _draw([("Loss ", result, look(0))])
 
 
+@register_section(60, SubstitutionResult)
 def sections(findings: Findings) -> list[Section]:
     verdicts: list[list[Cell]] = []
     losses: list[list[Cell]] = []
     drawn = []
     for (corpus, model), seeds in by_model(findings, SubstitutionResult).items():
         try:
-            result = average_substitutions(seeds)
+            result = average(seeds)
         except ValueError as error:
             verdicts.append([corpus, model, Verdict(None), str(error), None])
             continue
         verdicts.append([corpus, model, Verdict(result.uses_channel), result.verdict, result.uncertainty])
-        loss = Estimate(result.losses[result.own], note=f"{result.own} ids", spec=".4f")
+        loss = Number(result.losses[result.own], reason=f"{result.own} ids", spec=".4f")
         losses.append(
-            [corpus, model, loss, *(None if ids == result.own else _cost(result, ids) for ids in IDS)]
+            [
+                corpus,
+                model,
+                loss,
+                *(
+                    None if ids == result.own or ids not in result.costs else _cost(result, ids)
+                    for ids in IDS
+                ),
+            ]
         )
         if result.has_channel:
             drawn.append((f"{row_name(findings, corpus, model)}\n", result, findings.look(model)))
@@ -72,6 +84,3 @@ def sections(findings: Findings) -> list[Section]:
     if drawn:
         blocks.insert(1, Chart("substitution", "The cost of other paragraph ids", reading, _draw(drawn)))
     return [Section("Substituted paragraph ids", blocks)]
-
-
-PLOTS = {SubstitutionResult: plot_substitution}

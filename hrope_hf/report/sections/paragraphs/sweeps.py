@@ -7,8 +7,10 @@ from matplotlib.figure import Figure
 from hrope_hf.report.blocks import Cell, Chart, Section, Table, Verdict
 from hrope_hf.report.drawing import MUTED, draw_curve, flow, label, legend, panels, say_missing, whole_ticks
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_section
 from hrope_hf.results.comparisons import average
-from hrope_hf.results.effects import DepthResult
+from hrope_hf.results.depth import DepthResult
+from hrope_hf.results.intervals import Interval
 
 from .depth import depth_estimate
 
@@ -36,7 +38,7 @@ def _by_frequency(findings: Findings) -> Series:
     return series
 
 
-def _depths(points: dict[float, DepthResult]) -> tuple[dict[float, float], dict[float, object]]:
+def _depths(points: dict[float, DepthResult]) -> tuple[dict[float, float], dict[float, Interval | None]]:
     curve = {x: result.depth for x, result in points.items() if result.depth is not None}
     return curve, {x: points[x].interval for x in curve}
 
@@ -100,6 +102,7 @@ def _table(name: str, title: str, column: str, series: Series, *, folded: bool) 
     return Table(name, title, reading, columns, rows, folded=folded)
 
 
+@register_section(110)
 def sections(findings: Findings) -> list[Section]:
     found = []
     if series := _by_frequency(findings):

@@ -7,12 +7,24 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from hrope_hf.analysis.paths.curvature import CurvatureResult
 from hrope_hf.analysis.paths.geometry import FLAT, SHARP
-from hrope_hf.analysis.paths.results import CurvatureResult
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table
-from hrope_hf.report.drawing import MUTED, draw_curve, label, legend, look, panels, say_missing, whole_ticks
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
+from hrope_hf.report.drawing import (
+    MUTED,
+    Place,
+    Style,
+    draw_curve,
+    label,
+    legend,
+    look,
+    panels,
+    say_missing,
+    whole_ticks,
+)
 from hrope_hf.report.findings import Findings
-from hrope_hf.results.estimates import Mean
+from hrope_hf.report.registry import register_plot, register_section
+from hrope_hf.results.estimates import Estimate
 
 _FIGURES = {
     "flat_share": ("Flat share", ".4f"),
@@ -23,21 +35,26 @@ _FIGURES = {
 _BRANCHES = {"attention": "Attention", "feed_forward": "Feed-forward", "other": "Norms and other"}
 
 
-def mean_cell(mean: Mean | None, spec: str = "+.3f") -> Estimate | None:
+def mean_cell(mean: Estimate | None, spec: str = "+.3f") -> Number | None:
     """An empty cell for a figure that wasn't measured."""
-    return None if mean is None else Estimate(mean.value, mean.interval, spec=spec)
+    return None if mean is None else Number(mean.value, mean.interval, spec=spec)
 
 
-def draw_series(axes: Axes, points: Any, name: str, **style: Any) -> None:
-    """A line through a list or a dict of numbers or `Mean`s, without those that are undefined."""
+def draw_series(
+    axes: Axes,
+    points: Sequence[Estimate | float | None] | Mapping[Place, Estimate | float | None],
+    name: str,
+    **style: Any,
+) -> None:
+    """A line through a list or a dict of numbers or `Estimate`s, without those that are undefined."""
     items = points.items() if isinstance(points, Mapping) else enumerate(points)
-    means = {x: y if isinstance(y, Mean) else Mean(y) for x, y in items}
+    means = {x: y if isinstance(y, Estimate) else Estimate(y) for x, y in items}
     curve = {x: mean.value for x, mean in means.items() if mean.value is not None}
     if curve:
         draw_curve(axes, curve, {x: means[x].interval for x in curve}, name, **style)
 
 
-def _plot(results: Sequence[tuple[str, CurvatureResult, dict[str, Any]]]) -> Figure:
+def _plot(results: Sequence[tuple[str, CurvatureResult, Style]]) -> Figure:
     figure, grid = panels(2, 2, width=4.4, height=2.8)
     spread, by_layer, transport, boundary = grid.flat
     spread.axvspan(FLAT, SHARP, color=MUTED, alpha=0.12, linewidth=0)
@@ -66,6 +83,7 @@ def _plot(results: Sequence[tuple[str, CurvatureResult, dict[str, Any]]]) -> Fig
     return figure
 
 
+@register_plot(CurvatureResult)
 def plot_curvature(result: CurvatureResult) -> Figure:
     return _plot([("", result, look(0))])
 
@@ -75,10 +93,10 @@ def _figure_rows(place: list[Cell], result: CurvatureResult) -> list[list[Cell]]
         [
             *place,
             title,
-            Estimate(getattr(result, name), result.intervals[name], spec=spec),
-            Estimate(getattr(result, f"null_{name}", 90.0), spec=spec),
+            Number(getattr(result, name), result.intervals[name], spec=spec),
+            Number(getattr(result, f"null_{name}", 90.0), spec=spec),
             mean_cell(result.over_null.get(name), f"+{spec}"),
-            Estimate(result.p_values[name], spec=".3f") if name in result.p_values else None,
+            Number(result.p_values[name], spec=".3f") if name in result.p_values else None,
             mean_cell(result.untrained.get(name), spec),
             mean_cell(result.over_untrained.get(name), f"+{spec}"),
         ]
@@ -86,6 +104,7 @@ def _figure_rows(place: list[Cell], result: CurvatureResult) -> list[list[Cell]]
     ]
 
 
+@register_section(140, CurvatureResult)
 def sections(findings: Findings) -> list[Section]:
     found = findings.each(CurvatureResult)
     if not found:
@@ -138,6 +157,3 @@ def sections(findings: Findings) -> list[Section]:
         folded=True,
     )
     return [Section("Curvature", [chart, figures, shares, *([boundaries] if boundaries.rows else [])])]
-
-
-PLOTS = {CurvatureResult: plot_curvature}

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from hrope_hf.analysis.paths.results import DeflectionResult, EditDeflectionResult
-from hrope_hf.report.blocks import Chart, Estimate, Section, Table
+from hrope_hf.analysis.paths.deflection import DeflectionResult
+from hrope_hf.analysis.paths.edit_deflection import EditDeflectionResult
+from hrope_hf.report.blocks import Chart, Number, Section, Table
 from hrope_hf.report.drawing import flow, label, legend, look, say_missing, whole_ticks
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 
 from .curvature import draw_series, mean_cell
 
@@ -36,6 +38,7 @@ def _plot_cues(results: Sequence[tuple[str, DeflectionResult]]) -> Figure:
     return figure
 
 
+@register_plot(DeflectionResult)
 def plot_cue(result: DeflectionResult) -> Figure:
     return _plot_cues([(f"{len(result.words)} triples ({result.source})", result)])
 
@@ -55,6 +58,7 @@ def _plot_edits(results: dict[str, list[EditDeflectionResult]]) -> Figure:
     return figure
 
 
+@register_plot(EditDeflectionResult)
 def plot_edit(result: EditDeflectionResult) -> Figure:
     return _plot_edits({f"{result.sites:,} sites in {result.documents:,} documents": [result]})
 
@@ -92,7 +96,7 @@ def _cue_blocks(findings: Findings) -> list[Chart | Table]:
         "The figures behind the means, in the order of the triples.",
         ["Run", "Word", "Edit", *_MEASURES.values()],
         [
-            [title, word, edit, *(Estimate(values[name][row], spec=".4g") for name in _MEASURES)]
+            [title, word, edit, *(Number(values[name][row], spec=".4g") for name in _MEASURES)]
             for title, result in found
             for row, word in enumerate(result.words)
             for edit, values in (("cue", result.cue_by_triple), ("neutral", result.neutral_by_triple))
@@ -133,9 +137,7 @@ def _edit_blocks(findings: Findings) -> list[Chart | Table]:
     return [chart, table]
 
 
+@register_section(160, DeflectionResult, EditDeflectionResult)
 def sections(findings: Findings) -> list[Section]:
     blocks = [*_cue_blocks(findings), *_edit_blocks(findings)]
     return [Section("Deflection", blocks)] if blocks else []
-
-
-PLOTS = {DeflectionResult: plot_cue, EditDeflectionResult: plot_edit}

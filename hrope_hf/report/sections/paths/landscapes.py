@@ -4,15 +4,18 @@ import numpy as np
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from hrope_hf.analysis.paths.results import LandscapeResult, MetricResult
-from hrope_hf.report.blocks import Chart, Estimate, Section, Table
+from hrope_hf.analysis.paths.landscape import LandscapeResult
+from hrope_hf.analysis.paths.metric import MetricResult
+from hrope_hf.report.blocks import Chart, Number, Section, Table
 from hrope_hf.report.drawing import MUTED, colour_bar, draw_map, label, panels, plain
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.results.estimates import map_mean
 
 _MOST_LABELS = 80
 
 
+@register_plot(LandscapeResult)
 def plot_landscape(result: LandscapeResult) -> Figure:
     angles = np.array(result.angles, dtype=float)
     reach = float(np.abs(angles[np.isfinite(angles)] - 90).max(initial=1))
@@ -32,6 +35,7 @@ def plot_landscape(result: LandscapeResult) -> Figure:
     return figure
 
 
+@register_plot(MetricResult)
 def plot_metric(result: MetricResult) -> Figure:
     figure, grid = panels(1, 3, width=3.3, height=3)
     symmetric, positive, rank = grid.flat
@@ -47,6 +51,7 @@ def plot_metric(result: MetricResult) -> Figure:
     return figure
 
 
+@register_section(150, LandscapeResult, MetricResult)
 def sections(findings: Findings) -> list[Section]:
     landscapes = [
         Chart(
@@ -77,9 +82,9 @@ def sections(findings: Findings) -> list[Section]:
         [
             [
                 findings.title(run),
-                Estimate(map_mean(result.symmetric_shares), spec=".3f"),
-                Estimate(map_mean(result.positive_shares), spec=".3f"),
-                Estimate(map_mean(result.effective_ranks), spec=".1f"),
+                Number(map_mean(result.symmetric_shares), spec=".3f"),
+                Number(map_mean(result.positive_shares), spec=".3f"),
+                Number(map_mean(result.effective_ranks), spec=".1f"),
             ]
             for run, result in metrics
         ],
@@ -88,6 +93,3 @@ def sections(findings: Findings) -> list[Section]:
         *([Section("Curvature landscape", landscapes)] if landscapes else []),
         *([Section("Effective metric", [*charts, table])] if metrics else []),
     ]
-
-
-PLOTS = {LandscapeResult: plot_landscape, MetricResult: plot_metric}

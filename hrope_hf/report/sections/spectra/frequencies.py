@@ -2,8 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from hrope_hf.analysis.spectra.results import FrequencyResult, Silenced
-from hrope_hf.report.blocks import Cell, Chart, Estimate, Section, Table
+from hrope_hf.analysis.spectra.frequencies import FrequencyResult, Silenced
+from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
 from hrope_hf.report.drawing import (
     INK,
     MUTED,
@@ -16,6 +16,7 @@ from hrope_hf.report.drawing import (
     whole_ticks,
 )
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.report.sections.paths.curvature import mean_cell
 
 # A learned M turns every pair, and the table has them all.
@@ -26,6 +27,7 @@ def _name(entry: Silenced) -> str:
     return "all pairs" if entry.frequency is None else f"pair {entry.pairs[0]}, {entry.frequency:.3g} rad"
 
 
+@register_plot(FrequencyResult)
 def plot_frequencies(result: FrequencyResult) -> Figure:
     figure, (curves, parts) = flow(2, width=4.6)
     label(curves, "The curve with a pair silenced", "paragraph displacement k", "U(k)")
@@ -50,10 +52,10 @@ def plot_frequencies(result: FrequencyResult) -> Figure:
 
 def _rows(title: str, result: FrequencyResult) -> list[list[Cell]]:
     rows: list[list[Cell]] = [
-        [title, "none", Estimate(result.depth, note=result.reason), result.depth_at, None]
+        [title, "none", Number(result.depth, reason=result.reason), result.depth_at, None]
     ]
     for entry in _entries(result):
-        rows.append([title, _name(entry), Estimate(entry.depth), entry.depth_at, mean_cell(entry.depth_part)])
+        rows.append([title, _name(entry), Number(entry.depth), entry.depth_at, mean_cell(entry.depth_part)])
     return rows
 
 
@@ -62,6 +64,7 @@ def _entries(result: FrequencyResult) -> list[Silenced]:
     return [*result.silenced, *([together] if together and together.frequency is None else [])]
 
 
+@register_section(130, FrequencyResult)
 def sections(findings: Findings) -> list[Section]:
     found = [(findings.title(run), result) for run, result in findings.each(FrequencyResult)]
     if not found:
@@ -88,7 +91,7 @@ def sections(findings: Findings) -> list[Section]:
         "A pair's intervals hold for all k at once.",
         ["Run", "Silenced", "k", "U(k)", "Part"],
         [
-            [title, _name(entry), k, Estimate(entry.curve[k]), Estimate(part, entry.part_band[k])]
+            [title, _name(entry), k, Number(entry.curve[k]), Number(part, entry.part_band[k])]
             for title, result in found
             for entry in _entries(result)
             for k, part in entry.part.items()
@@ -96,6 +99,3 @@ def sections(findings: Findings) -> list[Section]:
         folded=True,
     )
     return [Section("The well by frequency", [*charts, depths, *([parts] if parts.rows else [])])]
-
-
-PLOTS = {FrequencyResult: plot_frequencies}

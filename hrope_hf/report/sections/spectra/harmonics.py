@@ -2,10 +2,11 @@
 
 from matplotlib.figure import Figure
 
-from hrope_hf.analysis.spectra.results import HarmonicsResult
+from hrope_hf.analysis.spectra.harmonics import HarmonicsResult
 from hrope_hf.report.blocks import Chart, Section, Table
 from hrope_hf.report.drawing import flow, label, legend, look, say_missing, whole_ticks
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.report.sections.paths.curvature import draw_series, mean_cell
 
 _STAGES = {
@@ -16,6 +17,7 @@ _STAGES = {
 }
 
 
+@register_plot(HarmonicsResult)
 def plot_harmonics(result: HarmonicsResult) -> Figure:
     figure, (overtones, survival, lasting) = flow(3, width=3.3, height=3)
     for index, sweep in enumerate(result.layers):
@@ -40,6 +42,7 @@ def plot_harmonics(result: HarmonicsResult) -> Figure:
     return figure
 
 
+@register_section(180, HarmonicsResult)
 def sections(findings: Findings) -> list[Section]:
     found = [(findings.title(run), result) for run, result in findings.each(HarmonicsResult)]
     if not found:
@@ -70,6 +73,3 @@ def sections(findings: Findings) -> list[Section]:
         ],
     )
     return [Section("Phase sweep", [*charts, table])]
-
-
-PLOTS = {HarmonicsResult: plot_harmonics}

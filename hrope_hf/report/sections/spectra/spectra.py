@@ -3,17 +3,20 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from hrope_hf.analysis.spectra.results import PhaseResult, SpectrumResult
+from hrope_hf.analysis.spectra.phases import PhaseResult
+from hrope_hf.analysis.spectra.spectrum import SpectrumResult
 from hrope_hf.analysis.spectra.waves import BANDS
-from hrope_hf.report.blocks import Chart, Estimate, Section, Table
+from hrope_hf.report.blocks import Chart, Number, Section, Table
 from hrope_hf.report.drawing import MUTED, colour_bar, draw_map, label, legend, look, panels, whole_ticks
 from hrope_hf.report.findings import Findings
+from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.report.sections.paths.curvature import mean_cell
 from hrope_hf.results.estimates import divide
 
 _LEVELS = ("paragraph", "sentence", "token", "mixed", "unrotated")
 
 
+@register_plot(SpectrumResult)
 def plot_spectrum(result: SpectrumResult) -> Figure:
     figure, grid = panels(1, 3, width=3.3, height=3)
     lines, low, entropy = grid.flat
@@ -37,6 +40,7 @@ def plot_spectrum(result: SpectrumResult) -> Figure:
     return figure
 
 
+@register_plot(PhaseResult)
 def plot_phases(result: PhaseResult) -> Figure:
     figure, grid = panels(1, 3, width=3.5, height=3)
     bars, by_layer, correlations = grid.flat
@@ -78,7 +82,7 @@ def _spectrum_sections(findings: Findings) -> list[Section]:
         "no intervals. Compare runs only at the same greatest distance.",
         ["Run", *(band.capitalize() for band in BANDS), "Entropy", "Greatest distance"],
         [
-            [title, *(Estimate(x, spec=".3f") for x in (*r.band_shares.values(), r.entropy)), r.max_distance]
+            [title, *(Number(x, spec=".3f") for x in (*r.band_shares.values(), r.entropy)), r.max_distance]
             for title, r in found
         ],
     )
@@ -123,8 +127,6 @@ def _phase_sections(findings: Findings) -> list[Section]:
     return [Section("Rotary phases", [*charts, shares, alignment])] if found else []
 
 
+@register_section(170, SpectrumResult, PhaseResult)
 def sections(findings: Findings) -> list[Section]:
     return [*_spectrum_sections(findings), *_phase_sections(findings)]
-
-
-PLOTS = {SpectrumResult: plot_spectrum, PhaseResult: plot_phases}

@@ -1,0 +1,77 @@
+"""Results that keep each document's part, and so can be averaged over seeds and compared later."""
+
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from .base import Result
+
+
+class Samples(NamedTuple):
+    """Several models' figures on the same bootstrap draws."""
+
+    values: list[np.ndarray]  # for each model, [seeds, 1 + draws]
+    displacements: Sequence[int] = ()  # the k that a depth was taken over
+
+
+class DocumentResult(Result):
+    """Subclass this in place of `Result`, and `average` and `compare` take the result."""
+
+    # Results must agree on the first fields to be compared, and on the second too to be seeds of one model.
+    definition: ClassVar[tuple[str, ...]] = ()
+    setup: ClassVar[tuple[str, ...]] = ()
+
+    reason: str | None
+
+    def document_keys(self) -> list[np.ndarray]:
+        """The documents that each seed was measured on; none if nothing was measured."""
+        raise NotImplementedError
+
+    @classmethod
+    def mean_of(cls, seeds: Sequence[Self]) -> Self:
+        """The mean of seeds that `as_seeds` has checked."""
+        raise NotImplementedError
+
+    @classmethod
+    def samples_of(
+        cls, models: Sequence[Sequence[Self]], draws: int, seed: int | Sequence[int]
+    ) -> Samples | None:
+        """Each model's figure, for each of its seeds. None if their curves share too few displacements."""
+        raise ValueError(f"A {cls.__name__} has no one figure to compare.")
+
+
+Measured = TypeVar("Measured", bound=DocumentResult)
+
+
+def as_seeds(side: Measured | Sequence[Measured]) -> list[Measured]:
+    """One result, or several that are seeds of one model, as a list."""
+    seeds = list(side) if isinstance(side, Sequence) else [side]
+    if not seeds or not all(isinstance(seed, DocumentResult) for seed in seeds):
+        raise ValueError(
+            f"Expected a depth, merge, split or shuffle result, or a list of them, and got {side!r}."
+        )
+    check_comparable(seeds)
+    check_fields(seeds, seeds[0].setup)
+    return seeds
+
+
+def check_comparable(results: Sequence[DocumentResult]) -> None:
+    if len(kinds := {type(result).__name__ for result in results}) > 1:
+        raise ValueError(
+            f"{' and '.join(sorted(kinds))} can't be compared. Give results of the same analysis."
+        )
+    check_fields(results, results[0].definition)
+    if len({keys.tobytes() for result in results for keys in result.document_keys()}) > 1:
+        raise ValueError(
+            "These results were measured on different documents, so they can't be compared. "
+            "Measure them with the same corpus, split, max_documents and seed."
+        )
+
+
+def check_fields(results: Sequence[DocumentResult], names: Sequence[str]) -> None:
+    for name in names:
+        if len(values := {getattr(result, name) for result in results if result.document_keys()}) > 1:
+            raise ValueError(
+                f"These results differ in {name}: {sorted(values)}. Measure them with one {name}."
+            )

@@ -1,0 +1,52 @@
+"""The corpora, variants, seeds and analyses of each preset, as `StudyConfig` fields."""
+
+from hrope_hf.core.types import Record
+from hrope_hf.training.presets import Preset
+
+_CODE = {"code": "python-stdlib"}
+_CORE_ANALYSES = ["depth", "merge", "split", "pooled"]
+_ALL_EXPERIMENTS = [*_CORE_ANALYSES, "shuffle", "substitute", "corpus_statistics"]
+# Each also takes the size and schedule of the same name in training/presets.py. Depth gets the most
+# windows: it takes one pass for each, and unlike the edits it has no paired comparison to cancel its noise.
+PRESETS: dict[Preset, Record] = {
+    "demo": {
+        "data": _CODE,
+        "variants": ["hrope_axial", "rand_axial"],
+        "seeds": [0],
+        "analyses": _CORE_ANALYSES,
+        "max_documents": 100,
+        "max_windows_per_document": 1,
+        "window_limits": {"depth": 12},
+    },
+    "small": {
+        "data": _CODE,
+        "variants": ["hrope_axial", "rand_axial", "flat"],
+        "seeds": [0, 1, 2],
+        "analyses": _ALL_EXPERIMENTS,
+        "max_documents": 150,
+        "max_windows_per_document": 3,
+        "window_limits": {"depth": 16},
+    },
+    "paper": {
+        "data": {
+            "wikitext2": "Salesforce/wikitext:wikitext-2-raw-v1",
+            "openwebtext": "Skylion007/openwebtext",
+            **_CODE,
+        },
+        "variants": ["hrope_axial", "rand_axial", "period_axial", "sent_axial", "flat"],
+        "seeds": [0, 1, 2],
+        "analyses": _ALL_EXPERIMENTS,
+        "max_documents": 500,
+        "max_windows_per_document": 4,
+        "window_limits": {"depth": 16},
+        # A run takes 80,000 windows, and a document gives at least one: the other 8 million stay on the Hub.
+        "per_corpus": {
+            "openwebtext": {
+                "streaming": True,
+                "max_documents": 80_000,
+                "max_held_out_documents": 2000,
+                "max_eval_windows": 2000,
+            }
+        },
+    },
+}
