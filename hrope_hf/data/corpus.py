@@ -3,23 +3,28 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
 
-from .documents import STRUCTURE_COLUMNS, CorpusWarning, Document, Notes, clean_document
-from .files import CHUNK_CHARACTERS, SPLIT_NAMES
+from hrope_hf.core.types import Fields
+
+from .documents import STRUCTURE_COLUMNS, CorpusWarning, Document, Notes, ReadOptions, clean_document
+from .mapped_dataset import mapped_dataset
+from .readers.formats import CHUNK_CHARACTERS
 from .sources import STDLIB, UNSPLIT, OpenSource, Reader, Source, open_source
-from .storage import store
+from .split_names import SPLIT_NAMES
 
 # Changing any of these three would move documents between the splits of runs already published.
 _VALIDATION_SHARE = 0.10
 _TEST_SHARE = 0.05
 _SMALL_CORPUS = 200
+# How much of the train split is searched for copies of held-out text: a fraction of a second's reading.
+_SEARCHED_CHARACTERS = 16_000_000
 
 NOTES_PREFIX = "Reading notes: "
 _CUT_ADVICE = (
@@ -43,11 +48,12 @@ def load_corpus(
     config: str | None = None,
     streaming: bool = False,
     max_documents: int | None = None,
+    encoding: str | None = None,
 ) -> Dataset:
     """Read documents into a Dataset with `id`, `text` and any `paragraph_starts` and `sentence_starts`.
 
     Args:
-        source: A file, folder, glob, saved dataset, Hub id (`owner/name` or `owner/name:config`),
+        source: A file, folder, glob, saved dataset, Hub id (`owner/name[@revision][:config]`),
             "python-stdlib", a list of strings or records, a Dataset, or a dictionary of splits.
         split: None for everything. Otherwise the source's own split; one that has none, or only "train",
             is divided 85:10:5 into "train", "validation" and "test" by a hash of each document's text.
@@ -55,8 +61,10 @@ def load_corpus(
         config: A Hub dataset's config. For plain text files, "chunks" or "lines" cuts them into documents.
         streaming: Read a Hub dataset as it arrives. Local files always are.
         max_documents: Stop after the first so many documents of the split.
+        encoding: That of local files, such as "cp1252". By default chardet finds each file's.
     """
-    return _load(open_source(source, text_column, config, streaming), split, max_documents)
+    opened = open_source(source, ReadOptions(text_column, config, streaming, encoding))
+    return _load(opened, split, max_documents)
 
 
 def load_held_out(
@@ -66,9 +74,10 @@ def load_held_out(
     config: str | None = None,
     streaming: bool = False,
     max_documents: int | None = None,
+    encoding: str | None = None,
 ) -> Dataset:
     """The documents that training on `source` doesn't see: its validation split, or else its test split."""
-    opened = open_source(source, text_column, config, streaming)
+    opened = open_source(source, ReadOptions(text_column, config, streaming, encoding))
     split = "test" if "test" in opened.splits and "validation" not in opened.splits else "validation"
     return _load(opened, split, max_documents)
 
@@ -80,13 +89,14 @@ def has_splits(
     config: str | None = None,
     streaming: bool = False,
     max_documents: int | None = None,
+    encoding: str | None = None,
 ) -> bool:
     """Whether the source names any split, even "train" alone. Takes the options of `load_corpus`."""
-    opened = open_source(source, text_column, config, streaming)
+    opened = open_source(source, ReadOptions(text_column, config, streaming, encoding))
     return opened.name == STDLIB or UNSPLIT not in opened.splits
 
 
-def corpus_hash(documents: Iterable[Mapping[str, Any]]) -> str:
+def corpus_hash(documents: Iterable[Fields]) -> str:
     """A SHA-256 of the ids, texts and structure, in order."""
     digest = hashlib.sha256()
     for document in documents:
@@ -95,18 +105,25 @@ def corpus_hash(documents: Iterable[Mapping[str, Any]]) -> str:
     return digest.hexdigest()
 
 
+def count_copies(held_out: Dataset, training: Dataset) -> int:
+    """How many held-out documents have the words of a training document."""
+    return len(_copies(held_out["text"], training["text"]))
+
+
 def _load(source: OpenSource, split: str | None, max_documents: int | None) -> Dataset:
     if max_documents is not None and max_documents < 1:
         raise ValueError(f"max_documents must be at least 1, not {max_documents}. Leave it out to read all.")
     notes = Notes()
-    for event, name in source.skipped_files:
-        notes.add(event, name)
+    for event, names in source.noted_files.items():
+        notes.add_files(event, names)
     documents = islice(_select(source, split, notes), max_documents)
-    corpus = store(map(vars, documents), _SCHEMA, "text")
+    corpus = mapped_dataset(map(vars, documents), _SCHEMA, "text")
     if len(corpus) == 0:
         raise _empty(source, split, notes)
     unused = [name for name in STRUCTURE_COLUMNS if corpus.data.column(name).null_count == len(corpus)]
     corpus = corpus.remove_columns(unused)
+    if SPLIT_NAMES.get(split or "") in source.splits.keys() - {"train"}:
+        _note_copies(corpus, source, notes)
     if notes.counts:
         corpus.info.description = f"{NOTES_PREFIX}{notes}"
         warnings.warn(f"{source.name}: {notes}.", CorpusWarning, stacklevel=3)
@@ -157,10 +174,41 @@ def _read(readers: list[Reader], notes: Notes) -> Iterator[Document]:
             yield document
 
 
+def _note_copies(held_out: Dataset, source: OpenSource, notes: Notes) -> None:
+    """A hash keeps copies on one side, but a source's own splits may share text."""
+    if "train" not in source.splits or source.is_remote:
+        return
+    size = 0
+
+    def training_texts() -> Iterator[str]:
+        nonlocal size
+        with suppress(ValueError):  # a fault in the train split is for its own reading to report
+            for document in _read([source.splits["train"]], Notes()):
+                yield document.text
+                if (size := size + len(document.text)) > _SEARCHED_CHARACTERS:
+                    return
+
+    copies, ids = _copies(held_out["text"], training_texts()), held_out.data.column("id")
+    where = "the start of the train split" if size > _SEARCHED_CHARACTERS else "the train split"
+    for index in copies:
+        notes.add(f"documents whose text is also in {where}", ids[index].as_py())
+
+
+def _copies(held_out: Iterable[str], training: Iterable[str]) -> list[int]:
+    """The indexes of the held-out texts that are among the training texts."""
+    digests = list(map(_digest, held_out))
+    shared = set(digests).intersection(map(_digest, training))
+    return [index for index, digest in enumerate(digests) if digest in shared]
+
+
+def _digest(text: str) -> bytes:
+    """A hash of the words alone, so that rewrapped copies agree."""
+    return hashlib.sha256(b" ".join(text.encode().split())).digest()
+
+
 def _draw(text: str) -> float:
-    """A number in [0, 1] that depends on the words alone, so that rewrapped copies stay on one side."""
-    words = b" ".join(text.encode().split())
-    return int.from_bytes(hashlib.sha256(words).digest()[:8]) / 2**64
+    """A number in [0, 1] that is the same for a text's copies."""
+    return int.from_bytes(_digest(text)[:8]) / 2**64
 
 
 def _make_splitter(source: OpenSource, wanted: str) -> Callable[[float], str]:

@@ -1,18 +1,20 @@
-"""One document, and the cleaning that makes differently saved copies of it equal."""
+"""One document, the options and notes of its reading, and the cleaning that makes its copies equal."""
 
 import json
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+
+from hrope_hf.core.public_names import public_name
 
 # A document is tokenized in one piece, so this is what bounds the memory.
 MAX_DOCUMENT_CHARACTERS = 12_000_000
 STRUCTURE_COLUMNS = ("paragraph_starts", "sentence_starts")
 BYTE_ORDER_MARK = "\ufeff"
+_NAMED_FILES = 5
 
 
 class CorpusWarning(UserWarning):
@@ -28,6 +30,24 @@ class Document:
     sentence_starts: list[int] | None = None
 
 
+@dataclass(frozen=True)
+class ReadOptions:
+    """The keywords of `load_corpus` that say how a source is read."""
+
+    text_column: str | None = None
+    config: str | None = None
+    streaming: bool = False
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding if self.encoding is not None else "utf-8")
+        except LookupError:
+            raise ValueError(
+                f"Unknown encoding {self.encoding!r}. Use a name such as 'utf-8', 'cp1252' or 'shift_jis'."
+            ) from None
+
+
 @dataclass
 class Notes:
     """What a reading left out or assumed: a count and the first place for each kind of event."""
@@ -38,7 +58,13 @@ class Notes:
     def add(self, event: str, place: str) -> None:
         self.counts[event] += 1
         if event not in self.first_places:  # notes may be published, so they show no absolute path
-            self.first_places[event] = Path(place).name if Path(place).is_absolute() else place
+            self.first_places[event] = public_name(place) if Path(place).is_absolute() else place
+
+    def add_files(self, event: str, names: list[str]) -> None:
+        """Count files, and name the first few."""
+        if names:
+            self.counts[event] = len(names)
+            self.first_places[event] = ", ".join(names[:_NAMED_FILES])
 
     def __str__(self) -> str:
         return "; ".join(
@@ -79,15 +105,16 @@ def clean_document(document: Document) -> Document:
             "its name was cut or wrongly decoded. Remove it, or export the data again as UTF-8."
         ) from None
     text = clean_text(document.text)
-    changes: dict[str, Any] = {"text": text}
-    for column in STRUCTURE_COLUMNS:
-        starts = getattr(document, column)
-        if starts is not None and text != document.text:
-            changes[column] = _move_offsets(starts, document.text, text)
-    return replace(document, **changes)
+    if text == document.text:
+        return document
+    paragraphs, sentences = (
+        None if starts is None else _move_offsets(starts, document.text, text)
+        for starts in (document.paragraph_starts, document.sentence_starts)
+    )
+    return replace(document, text=text, paragraph_starts=paragraphs, sentence_starts=sentences)
 
 
-def parse_offsets(value: Any, text: str, column: str, place: str) -> list[int] | None:
+def parse_offsets(value: object, text: str, column: str, place: str) -> list[int] | None:
     """Check one cell of a structure column. A CSV cell holds the list as JSON."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return None

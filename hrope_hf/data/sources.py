@@ -4,31 +4,25 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import datasets
 
-from .documents import Document, Notes
-from .files import (
-    CUTS,
-    FORMATS,
-    SPLIT_NAMES,
-    TEXT_FORMATS,
-    assign_splits,
-    file_format,
-    list_folder,
-    list_stdlib,
-    read_file,
-)
-from .hub import HUB_ID, HUB_PREFIX, open_hub_dataset
-from .records import read_records
+from hrope_hf.core.types import Fields, StrPath
 
-Source: TypeAlias = (
-    str | os.PathLike[str] | Sequence[Any] | Mapping[str, Any] | datasets.Dataset | datasets.IterableDataset
-)
+from .documents import Document, Notes, ReadOptions
+from .folder_files import about_the_data, list_folder, list_stdlib
+from .hub_datasets import HUB_ID, HUB_PREFIX, open_hub_dataset
+from .readers.file_lines import COMPRESSIONS, File
+from .readers.formats import CUTS, FORMATS, file_format, is_plain_text
+from .readers.row_documents import row_documents
+from .split_names import SPLIT_NAMES, assign_splits, named_splits
+
+Rows: TypeAlias = Sequence[str | Fields] | datasets.Dataset | datasets.IterableDataset
+Source: TypeAlias = StrPath | Rows | Mapping[str, Rows]
 Reader: TypeAlias = Callable[[Notes], Iterator[Document]]
 
 STDLIB = "python-stdlib"
@@ -40,24 +34,28 @@ _WILDCARD = re.compile(r"[*?[]")
 class OpenSource:
     name: str  # for messages
     splits: dict[str, Reader]  # the one key UNSPLIT where the source has none
-    skipped_files: tuple[tuple[str, str], ...] = ()  # why, and which
+    noted_files: dict[str, list[str]] = field(default_factory=dict)  # by what there is to say of them
+    is_remote: bool = False  # reading it goes over the network
 
 
-def open_source(source: Source, text_column: str | None, config: str | None, streaming: bool) -> OpenSource:
+def open_source(source: Source, options: ReadOptions) -> OpenSource:
     if not isinstance(source, str | os.PathLike):
-        return _open_objects(source, "the corpus", text_column)
-    location, config = _take_config(os.fspath(source), config)
+        return _open_objects(source, "the corpus", options)
+    location, config = _take_config(os.fspath(source), options.config)
+    options = replace(options, config=config)
     if location == STDLIB:
-        return _open_files(STDLIB, list_stdlib(), text_column, config, find_splits=False)
+        return _open_files(STDLIB, list_stdlib(), options, find_splits=False)
     path = Path(location).expanduser()
     if location and _exists(path):
-        return _open_path(path, text_column, config)
+        return _open_path(path, options)
     if _WILDCARD.search(location) and "://" not in location:
-        return _open_glob(path, text_column, config)
-    repo_id = location.removeprefix(HUB_PREFIX)
-    looks_local = file_format(path) in FORMATS or _exists(path.parent) or not isinstance(source, str)
-    if HUB_ID.fullmatch(repo_id) and (repo_id != location or not looks_local):
-        return _open_objects(open_hub_dataset(repo_id, config, streaming), repo_id, text_column)
+        return _open_glob(path, options)
+    if hub := HUB_ID.fullmatch(location.removeprefix(HUB_PREFIX)):
+        path = Path(hub["repo_id"])
+        looks_local = file_format(path) in FORMATS or _exists(path.parent) or not isinstance(source, str)
+        if location.startswith(HUB_PREFIX) or not looks_local:
+            splits = open_hub_dataset(hub["repo_id"], hub["revision"], config, options.streaming)
+            return replace(_open_objects(splits, hub[0], options), is_remote=options.streaming)
     raise FileNotFoundError(
         f"No such file or folder: {location!r:.200}. A source is a path, a glob, {STDLIB!r}, or a Hub "
         f"dataset as OWNER/NAME ({HUB_PREFIX}OWNER/NAME if it looks like a path). In Python, pass "
@@ -71,31 +69,31 @@ def _exists(path: Path) -> bool:
 
 def _take_config(source: str, config: str | None) -> tuple[str, str | None]:
     """Separate "name:config". A file whose name has a colon, and a Windows drive, stay whole."""
-    match = re.fullmatch(r"(..+):([\w.-]+)", source)
+    match = re.fullmatch(r"(..+):([\w.-]+)(@[\w./-]+)?", source)
     if match is None or _exists(Path(source).expanduser()):
         return source, config
     if config not in (None, match[2]):
         raise ValueError(
             f"{source!r} names the config {match[2]!r}, but {config!r} was also given. Drop one."
         )
-    return match[1], match[2]
+    return match[1] + (match[3] or ""), match[2]
 
 
-def _open_path(path: Path, text_column: str | None, config: str | None) -> OpenSource:
+def _open_path(path: Path, options: ReadOptions) -> OpenSource:
     if path.is_dir():
         saved = (path / "state.json").exists() and (path / "dataset_info.json").exists()
         if saved or (path / "dataset_dict.json").exists():
-            return _open_objects(datasets.load_from_disk(str(path)), str(path), text_column)
+            return _open_objects(datasets.load_from_disk(str(path)), str(path), options)
         files = {file.relative_to(path).as_posix(): file for file in list_folder(path)}
-        return _open_files(str(path), files, text_column, config, find_splits=True)
+        return _open_files(str(path), files, options, find_splits=True)
     if not path.is_file():
         raise ValueError(
             f"{path} is a pipe or a device, and a corpus is read more than once. Save it to a file."
         )
-    return _open_files(str(path), {path.name: path}, text_column, config, find_splits=False)
+    return _open_files(str(path), {path.name: path}, options, find_splits=False)
 
 
-def _open_glob(pattern: Path, text_column: str | None, config: str | None) -> OpenSource:
+def _open_glob(pattern: Path, options: ReadOptions) -> OpenSource:
     root = next(parent for parent in pattern.parents if _exists(parent))
     matches = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     files = {}
@@ -105,57 +103,69 @@ def _open_glob(pattern: Path, text_column: str | None, config: str | None) -> Op
     if not files:
         raise FileNotFoundError(f"No file matches {str(pattern)!r:.200}. In Python, pass texts in a list.")
     # A pattern such as "test-*.jsonl" selects files, so one split name alone doesn't count.
-    several = len(set(assign_splits(list(files)).values())) > 1
-    return _open_files(str(pattern), files, text_column, config, find_splits=several)
+    several = len(set(assign_splits(_data_files(files)).values())) > 1
+    return _open_files(str(pattern), files, options, find_splits=several)
 
 
-def _open_files(
-    name: str, files: dict[str, Path], text_column: str | None, cut: str | None, *, find_splits: bool
-) -> OpenSource:
-    readable = sorted(key for key, path in files.items() if file_format(path) in FORMATS)
-    if not readable:
+def _data_files(files: dict[str, Path]) -> list[str]:
+    readable = [key for key in files if file_format(key) in FORMATS]
+    return sorted(set(readable) - set(about_the_data(readable)))
+
+
+def _open_files(name: str, files: dict[str, Path], options: ReadOptions, *, find_splits: bool) -> OpenSource:
+    data = _data_files(files)
+    if not data:
         raise ValueError(
-            f"{name}: found no {', '.join(FORMATS)} file (gzipped or not). Save the text as one."
+            f"{name}: found no {', '.join(FORMATS)} file, plain or as {', '.join(COMPRESSIONS)}. "
+            "Save the text as one."
         )
-    if cut is not None and (
-        cut not in CUTS or all(file_format(files[key]) not in TEXT_FORMATS for key in readable)
-    ):
+    if options.config is not None and not (options.config in CUTS and any(map(is_plain_text, data))):
         raise ValueError(
-            f"{name}: the config {cut!r} doesn't apply. Plain text files take 'chunks' or 'lines'; other "
-            "local files take none."
+            f"{name}: the config {options.config!r} doesn't apply. "
+            "Plain text files take 'chunks' or 'lines'; other local files take none."
         )
-    assigned = (assign_splits(readable) if find_splits else {}) or dict.fromkeys(readable, UNSPLIT)
-    skipped = [("skipped files of other types", key) for key in sorted(files.keys() - set(readable))]
-    skipped += [("skipped files outside the splits", key) for key in readable if key not in assigned]
+    assigned = (assign_splits(data) if find_splits else {}) or dict.fromkeys(data, UNSPLIT)
+    others = sorted(files.keys() - set(data))
+    doubtful = named_splits(data) if find_splits and UNSPLIT in assigned.values() else {}
+    noted = {
+        "skipped files of other types": [key for key in others if file_format(key) not in FORMATS],
+        "skipped files about the data": [key for key in others if file_format(key) in FORMATS],
+        "skipped files outside the splits": [key for key in data if key not in assigned],
+        "files named like held-out text, but read with the rest": sorted(
+            key for key, split in doubtful.items() if split != "train" and file_format(key) != ".py"
+        ),
+    }
 
     def read(split: str, notes: Notes) -> Iterator[Document]:
-        for key in assigned:
-            if assigned[key] == split:
-                yield from read_file(files[key], key, notes, text_column=text_column, cut=cut)
+        for key in data:
+            if assigned.get(key) == split:
+                yield from FORMATS[file_format(key)](File(files[key], key, options, notes))
 
-    order = [split for split in (UNSPLIT, "train", "validation", "test") if split in assigned.values()]
-    return OpenSource(name, {split: partial(read, split) for split in order}, tuple(skipped))
+    present = set(assigned.values())
+    order = [split for split in ("train", "validation", "test", *sorted(present)) if split in present]
+    return OpenSource(name, {split: partial(read, split) for split in order}, noted)
 
 
-def _open_objects(source: Any, name: str, text_column: str | None) -> OpenSource:
+def _open_objects(source: Rows | Mapping[str, Rows], name: str, options: ReadOptions) -> OpenSource:
     """A list or a Dataset, or a mapping from split names to those."""
     splits: dict[str, Reader] = {}
-    for split, rows in source.items() if isinstance(source, Mapping) else [(UNSPLIT, source)]:
+    by_split = source if isinstance(source, Mapping) else {UNSPLIT: source}
+    for split, rows in by_split.items():
         if not isinstance(rows, list | tuple | datasets.Dataset | datasets.IterableDataset):
             raise ValueError(
                 f"Can't read a corpus from a {type(rows).__name__}. Give a path, a Hub dataset id, a list of "
                 "strings, a datasets.Dataset, or a dictionary of splits that are lists or Datasets."
             )
         usual = SPLIT_NAMES.get(split, split)
-        key = str(split) if split != usual and usual in (*source, *splits) else str(usual)
-        splits[key] = partial(_read_object, rows, name, key, text_column)
+        key = str(split) if split != usual and usual in (*by_split, *splits) else str(usual)
+        splits[key] = partial(_read_object, rows, name, key, options.text_column)
     return OpenSource(name, splits)
 
 
-def _read_object(rows: Any, name: str, split: str, text_column: str | None, _: Notes) -> Iterator[Document]:
-    if hasattr(rows, "with_format"):
+def _read_object(rows: Rows, name: str, split: str, text_column: str | None, _: Notes) -> Iterator[Document]:
+    if isinstance(rows, datasets.Dataset | datasets.IterableDataset):
         rows = rows.with_format(None)
     where = f"{name}, {split}" if split else name
-    return read_records(
+    return row_documents(
         ((f"{where}, row {index}", row) for index, row in enumerate(rows)), split or "row", text_column
     )

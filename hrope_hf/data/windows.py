@@ -3,14 +3,16 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
-from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
 
+from hrope_hf.core.types import Fields, Record
+from hrope_hf.model.tokenization_hrope import HRopeTokenizer
+
 from .documents import STRUCTURE_COLUMNS
-from .storage import batches, store
-from .summary import warn_if_lines
+from .mapped_dataset import batches, mapped_dataset
+from .rule_choice import warn_if_lines
 
 _SCHEMA = pa.schema(
     [
@@ -24,8 +26,8 @@ _SAMPLE_DOCUMENTS = 20
 
 
 def make_windows(
-    documents: Iterable[Mapping[str, Any]],
-    tokenizer: Any,
+    documents: Iterable[Fields],
+    tokenizer: HRopeTokenizer,
     context: int,
     *,
     min_tokens: int = 2,
@@ -37,20 +39,20 @@ def make_windows(
     if getattr(tokenizer, "rules", None) == "prose":
         warn_if_lines(sample)
     rows = iter_windows(chain(sample, documents), tokenizer, context, min_tokens=min_tokens, add_eos=add_eos)
-    windows = store(rows, _SCHEMA, "input_ids")
+    windows = mapped_dataset(rows, _SCHEMA, "input_ids")
     if len(windows) == 0:
         raise ValueError(f"No document has {min_tokens} tokens, so there are no windows. Use longer texts.")
     return windows
 
 
 def iter_windows(
-    documents: Iterable[Mapping[str, Any]],
-    tokenizer: Any,
+    documents: Iterable[Fields],
+    tokenizer: HRopeTokenizer,
     context: int,
     *,
     min_tokens: int = 2,
     add_eos: bool = True,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Record]:
     """Cut each document into consecutive, unpadded windows of at most `context` tokens.
 
     Every window starts with the BOS that the tokenizer puts before a text, if it does. With `add_eos`, the
@@ -74,18 +76,18 @@ def iter_windows(
                     yield {"document_id": document["id"], **window}
 
 
-def _opening_tokens(tokenizer: Any) -> list[int]:
+def _opening_tokens(tokenizer: HRopeTokenizer) -> list[int]:
     probe = tokenizer("a", return_special_tokens_mask=True)
     return probe["input_ids"][: probe["special_tokens_mask"].index(0)]
 
 
-def _has_structure(document: Mapping[str, Any]) -> bool:
+def _has_structure(document: Fields) -> bool:
     return any(document.get(name) is not None for name in STRUCTURE_COLUMNS)
 
 
-def _encode(documents: list[Mapping[str, Any]], tokenizer: Any) -> Iterator[Mapping[str, list[int]]]:
+def _encode(documents: list[Fields], tokenizer: HRopeTokenizer) -> Iterator[Mapping[str, list[int]]]:
     """Each whole document's tokens and ids, without special tokens."""
-    options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+    options: Record = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
     texts = [document["text"] for document in documents if not _has_structure(document)]
     plain = dict(tokenizer(texts, **options)) if texts else {}
     rows = zip(*plain.values(), strict=True)
@@ -99,12 +101,12 @@ def _encode(documents: list[Mapping[str, Any]], tokenizer: Any) -> Iterator[Mapp
 
 def _cut(
     encoding: Mapping[str, list[int]],
-    tokenizer: Any,
+    tokenizer: HRopeTokenizer,
     context: int,
     prefix: list[int],
     suffix: list[int],
     own_structure: bool,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Record]:
     tokens, paragraphs, sentences = encoding["input_ids"], encoding["paragraph_ids"], encoding["sentence_ids"]
     if tokens[-1:] == suffix:
         suffix = []  # the text spells out its own end

@@ -15,8 +15,9 @@ from hrope_hf.data import (
     has_splits,
     load_corpus,
     load_held_out,
-    storage,
+    mapped_dataset,
 )
+from hrope_hf.data.corpus import count_copies
 
 SPLITS = ("train", "validation", "test")
 
@@ -32,7 +33,7 @@ def numbered(count):
 def write_named_files(folder, names):
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
-        (folder / name).write_text(name)
+        (folder / name).write_text(json.dumps(name) if ".json" in name else name)
 
 
 @pytest.mark.parametrize(("count", "sizes"), [(3, [1, 1, 1]), (40, [34, 4, 2]), (199, [169, 20, 10])])
@@ -73,6 +74,10 @@ def test_copies_fall_on_one_side(count):
         ["wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"],
         ["data/train-00000-of-00001.txt", "data/dev-00000-of-00001.txt", "data/test-00000-of-00001.txt"],
         ["train/a.py", "val/a.py", "test/a.py"],
+        ["train_data.jsonl", "my dev set.jsonl", "eval.jsonl"],
+        ["Training.txt", "valid2.txt", "testing-b.txt"],
+        ["data/wiki_train/a.txt", "data/wiki_dev/a.txt", "data/evaluation/a.txt"],
+        ["training/train.txt", "training/dev.txt", "training/test.txt"],
     ],
 )
 def test_a_folder_has_the_splits_that_its_files_name(tmp_path, names):
@@ -83,7 +88,74 @@ def test_a_folder_has_the_splits_that_its_files_name(tmp_path, names):
     assert list(load_held_out(tmp_path)["text"]) == names[1:2]
 
 
-@pytest.mark.parametrize("names", [["test.py", "train.py"], ["a.txt", "driving-test.txt", "the-train.txt"]])
+@pytest.mark.parametrize(
+    ("train", "test", "strays"),
+    [
+        ("wiki.train.jsonl", "wiki.test.jsonl", ["notes.txt"]),
+        ("wiki.train.txt", "wiki.test.txt", ["a.txt", "b.txt", "c.md", "make.py"]),
+        ("train_data.txt", "eval.txt", ["notes.txt"]),
+        ("books_train.jsonl", "news_eval.json", ["all.jsonl"]),
+        ("train/a.txt", "test/b.txt", ["unsup/c.txt", "urls.txt"]),
+        ("train.txt", "test.txt", ["LICENSE.txt", "README.md"]),
+        ("wiki.jsonl", "wiki.test.jsonl", ["notes.txt"]),
+        ("corpus.jsonl", "test.jsonl", ["notes.txt"]),
+    ],
+)
+def test_stray_files_are_named_and_leave_the_splits_whole(tmp_path, train, test, strays):
+    write_named_files(tmp_path, [train, test, *strays])
+    with pytest.warns(CorpusWarning, match=rf"skipped .*: {len(strays)} \(first: {', '.join(strays)}\)"):
+        assert texts_of(tmp_path, "train") == [train]
+        assert list(load_held_out(tmp_path)["text"]) == [test]
+
+
+def test_shards_may_name_any_split(tmp_path):
+    names = ["data/train-00000-of-00001.jsonl", "data/holdout-00000-of-00001.jsonl"]
+    write_named_files(tmp_path, names)
+    assert [texts_of(tmp_path, split) for split in ("train", "holdout")] == [names[:1], names[1:]]
+
+
+@pytest.mark.parametrize(
+    ("kept", "about"),
+    [
+        (["a.jsonl"], ["README.md"]),
+        (["a.txt", "license-to-kill.txt", "license.py"], ["LICENSE.txt", "readme.txt"]),
+        (["data/a.jsonl"], ["data/README.md", "dataset_info.json"]),
+        (["a.md", "guide/README.md"], ["README.md"]),
+    ],
+)
+def test_files_about_the_data_are_named_and_left_out(tmp_path, kept, about):
+    write_named_files(tmp_path, kept + about)
+    with pytest.warns(CorpusWarning, match=f"about the data: .*{', '.join(about)}"):
+        assert texts_of(tmp_path) == texts_of(f"{tmp_path}/*") == kept
+    assert texts_of(tmp_path / about[0]) == about[:1]
+
+
+def test_held_out_text_that_is_also_training_text_is_counted():
+    source = {"train": ["A b.", "C d.", "C d."], "dev": ["E f.", "A\r\n b. ", "C d.", "A b. E f."]}
+    with pytest.warns(CorpusWarning, match=r"also in the train split: 2 \(first: validation#1\)"):
+        held_out = load_held_out(source)
+    assert len(held_out) == 4
+    assert count_copies(held_out, load_corpus(source, "train")) == 2
+
+
+def test_a_name_that_may_be_chance_is_pointed_out(tmp_path):
+    write_named_files(tmp_path, ["a.txt", "driving-test.txt"])
+    with pytest.warns(CorpusWarning, match=r"named like held-out text.*driving-test.txt"):
+        assert len(load_corpus(tmp_path)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::hrope_hf.data.CorpusWarning")
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["test.py", "train.py"],
+        ["a.txt", "driving-test.txt", "the-train.txt"],
+        ["evaluation.md", "index.md", "training.md"],
+        ["eval/a.py", "main.py", "requirements-dev.txt", "train/a.py", "train/settings.json"],
+        ["a.json", "b.json", "test.json"],
+        ["part-00000-of-00002.jsonl", "part-00001-of-00002.jsonl"],
+    ],
+)
 def test_ordinary_files_are_not_taken_for_splits(tmp_path, names):
     write_named_files(tmp_path, names)
     assert not has_splits(tmp_path)
@@ -92,7 +164,7 @@ def test_ordinary_files_are_not_taken_for_splits(tmp_path, names):
 
 def test_a_missing_split_is_never_taken_from_the_training_text(tmp_path):
     write_named_files(tmp_path, ["train.txt", "test.txt", "README.md"])
-    with pytest.warns(CorpusWarning, match=r"outside the splits: 1 \(first: README.md"):
+    with pytest.warns(CorpusWarning, match=r"about the data: 1 \(first: README.md"):
         assert list(load_held_out(tmp_path)["text"]) == ["test.txt"]
     with pytest.raises(ValueError, match="no 'validation' split, only 'train', 'test'"):
         load_corpus(tmp_path, "validation")
@@ -133,7 +205,7 @@ def test_an_edited_file_gives_the_edited_text(tmp_path):
 
 def test_a_mapped_corpus_acts_like_one_in_memory(monkeypatch):
     in_memory = load_corpus(numbered(2500))
-    monkeypatch.setattr(storage, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(mapped_dataset, "_IN_MEMORY_BYTES", 0)
     mapped = load_corpus(numbered(2500))
     assert list(mapped["text"]) == numbered(2500)
     assert (

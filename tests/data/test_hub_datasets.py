@@ -12,7 +12,6 @@ from unittest.mock import Mock
 from urllib.parse import unquote, urlsplit
 
 import datasets
-import huggingface_hub
 import pytest
 
 from hrope_hf.data import has_splits, load_corpus, load_held_out
@@ -24,23 +23,27 @@ TEXTS = [f"Page {number}." for number in range(400)]
 def hub(monkeypatch, tmp_path):
     hub = Mock()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(datasets, "load_dataset", hub.load_dataset)
-    monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", hub.dataset_info)
     return hub
 
 
 @pytest.mark.parametrize(
-    ("source", "config"),
-    [("org/wiki:raw-v1", None), ("org/wiki", "raw-v1"), ("hf://datasets/org/wiki:raw-v1", None)],
+    ("source", "config", "revision"),
+    [
+        ("org/wiki:raw-v1", None, None),
+        ("org/wiki", "raw-v1", None),
+        ("hf://datasets/org/wiki:raw-v1", None, None),
+        ("org/wiki@v1.json:raw-v1", None, "v1.json"),
+        ("org/wiki:raw-v1@refs/pr/3", None, "refs/pr/3"),
+    ],
 )
-def test_a_config_and_a_split(hub, source, config):
+def test_a_config_a_revision_and_a_split(hub, source, config, revision):
     hub.load_dataset.return_value = {"train": ["A."], "validation": ["B."]}
     assert load_corpus(source, "validation", config=config).to_dict() == {
         "id": ["validation#0"],
         "text": ["B."],
     }
-    hub.load_dataset.assert_called_once_with("org/wiki", "raw-v1", streaming=False)
+    hub.load_dataset.assert_called_once_with("org/wiki", "raw-v1", revision=revision, streaming=False)
 
 
 def test_an_endless_train_only_stream_has_a_held_out_split(hub):
@@ -66,11 +69,10 @@ def test_a_missing_path_never_reaches_the_hub(hub, tmp_path, source):
     assert not hub.mock_calls
 
 
-def test_an_unreachable_hub_is_asked_once(hub):
-    hub.dataset_info.side_effect = TimeoutError
-    with pytest.raises(FileNotFoundError, match=r"not a local file or folder.*HF_HUB_OFFLINE=1"):
+def test_a_failure_allows_for_a_mistyped_path(hub):
+    hub.load_dataset.side_effect = TimeoutError("timed out")
+    with pytest.raises(FileNotFoundError, match=r"not a local file or folder.*timed out"):
         load_corpus("data/corpus")
-    assert len(hub.mock_calls) == 1
 
 
 COMMIT = "a" * 40
@@ -92,12 +94,15 @@ TREE = [{"type": "file", "path": name, "size": len(data), "oid": COMMIT} for nam
 
 
 class DatasetHub(BaseHTTPRequestHandler):
-    """Serves the one dataset org/set."""
+    """Serves the one dataset org/set, until it is told to be busy."""
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         name = path.rpartition("/")[2]
-        if "/org/set" not in path:
+        self.server.is_busy |= path == "/busy"
+        if self.server.is_busy:
+            self.reply(429, b"", {})
+        elif "/org/set" not in path:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path and name in FILES:
             data = FILES[name]
@@ -132,7 +137,7 @@ class DatasetHub(BaseHTTPRequestHandler):
 
 
 CLIENT = """
-import json, datasets
+import json, os, time, urllib.request, contextlib, datasets
 from hrope_hf.data import load_held_out
 
 datasets.config.USE_PARQUET_EXPORT = False  # it lives on another host
@@ -142,13 +147,20 @@ def attempt(source, streaming):
     except (ValueError, OSError) as error:
         return str(error)
 sources = ["org/set:web", "org/set:wiki", "org/set", "org/typo"]
-print(json.dumps([[attempt(source, streaming) for source in sources] for streaming in (True, False)]))
+results = [[attempt(source, streaming) for source in sources] for streaming in (True, False)]
+tagged = attempt("org/set@v1:wiki", False)
+with contextlib.suppress(OSError):
+    urllib.request.urlopen(os.environ["HF_ENDPOINT"] + "/busy")
+time.sleep = lambda seconds: None  # between retries
+cached = [attempt(f"org/set{revision}:wiki", False) for revision in ("", "@v1", "@v2", "@" + "b" * 40)]
+print(json.dumps([*results, [tagged, *cached]]))
 """
 
 
 @pytest.mark.slow
 def test_the_real_client_against_a_stand_in(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), DatasetHub) as server:
+        server.is_busy = False
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -163,9 +175,11 @@ def test_the_real_client_against_a_stand_in(tmp_path):
         )
         server.shutdown()
     assert run.returncode == 0, run.stderr
-    streamed, downloaded = json.loads(run.stdout)
+    streamed, downloaded, (tagged, cached, cached_tag, *others) = json.loads(run.stdout)
     for web, wiki, no_config, typo in (streamed, downloaded):
         assert web == list(load_held_out(TEXTS)["text"])
         assert wiki == ["= A =\n\nOne .", "= B =\n\nTwo ."]
         assert "org/set:CONFIG" in no_config
-        assert "not a local file or folder, and the Hub has no such dataset" in typo
+        assert "not a local file or folder" in typo and "doesn't exist on the Hub" in typo
+    assert tagged == cached == cached_tag == wiki
+    assert all(f"copy of 'org/set' is of the commit {COMMIT}" in other for other in others)

@@ -1,9 +1,11 @@
 """Files as people save them give the documents that clean ones do, or a message with the place."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import unicodedata
 
 import pyarrow as pa
@@ -11,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 from hrope_hf.data import MAX_DOCUMENT_CHARACTERS, CorpusWarning, load_corpus
 
@@ -57,6 +60,8 @@ SAVINGS = {
     "blank lines around": lambda text: f"\n \n{text}\n\n".encode(),
     "no-break blank lines": lambda text: text.replace("\n\n", " \n\xa0\t\n").encode(),
     "gzipped utf-16": lambda text: gzip.compress(text.encode("utf-16")),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
 }
 
 
@@ -98,15 +103,84 @@ def test_any_text_reads_from_a_file_as_from_a_list(tmp_path_factory, texts, suff
 def test_a_damaged_file_is_read_or_refused_by_name(tmp_path_factory, suffix, start, length, noise, zipped):
     data = serialise(TEXTS, suffix).encode()
     data = gzip.compress(data, mtime=0) if zipped else data
+    start += 2 * zipped  # it stays a gzip file
+    damaged = data[:start] + noise + data[start + length :]
     try:
-        texts = read(
-            tmp_path_factory.getbasetemp(), f"bad.{suffix}", data[:start] + noise + data[start + length :]
-        )
+        texts = read(tmp_path_factory.getbasetemp(), f"bad.{suffix}", damaged, encoding="utf-8")
     except ValueError as error:
         assert type(error) is ValueError
         assert f"bad.{suffix}" in str(error)
+        assert damaged != data
     else:
-        assert all(text.strip() for text in texts)
+        assert texts == (TEXTS if zipped else read_by_the_standard_library(damaged.decode(), suffix))
+
+
+def read_by_the_standard_library(content, suffix):
+    if suffix in ("csv", "tsv"):
+        rows = csv.DictReader(io.StringIO(content, newline=""), delimiter="," if suffix == "csv" else "\t")
+    else:
+        rows = (
+            json.loads(content)
+            if suffix == "json"
+            else map(json.loads, filter(str.strip, content.split("\n")))
+        )
+    return list(load_corpus([row.get("text") or "" for row in rows])["text"])
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".xz", ".bz2", ".zst"])
+def test_compressed_files_are_read_and_cut_ones_refused(tmp_path, suffix):
+    for split, texts in (("train", TEXTS[:2]), ("test", TEXTS[2:])):
+        with xopen(tmp_path / f"{split}.jsonl{suffix}", "w", threads=0) as file:
+            file.write(serialise(texts, "jsonl"))
+    assert list(load_corpus(tmp_path, "train")["text"]) == TEXTS[:2]
+    data = (tmp_path / f"train.jsonl{suffix}").read_bytes()
+    with pytest.raises(ValueError, match=f"a.jsonl{suffix}: the data is damaged"):
+        read(tmp_path, f"a.jsonl{suffix}", data[:-9])
+
+
+JAPANESE = "今日は朝から雨が降っていた。\n\n私たちは家で本を読んだ。"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("utf-8", "é"),
+        ("utf-8", "Ñ¿ 雨"),
+        ("cp1252", TEXTS[0]),
+        ("cp1251", "Вчера шёл дождь, и мы остались дома."),
+        ("gbk", "今天天气很好，我们一起去公园散步。"),
+        ("cp932", JAPANESE),
+        ("euc_jp", JAPANESE),
+        ("iso2022_jp", JAPANESE),
+    ],
+    ids=lambda value: value if value.isascii() else "",
+)
+@pytest.mark.parametrize("before", [0, 2**16 - 1, 300_000])
+def test_an_encoding_is_found_however_late_the_file_leaves_ascii(tmp_path, encoding, text, before):
+    text = ("It rained all day.\n" * 20_000)[:before].removesuffix(" ") + text + "\nThe end." * (before // 10)
+    assert read(tmp_path, "a.txt", text.encode(encoding)) == [text]
+
+
+@pytest.mark.parametrize(
+    "text", ["x+AGEAYgBj-y", "\x1b[31mred\x1b[0m", "# coding: cp500\nx = 1", "%PDF- is text"]
+)
+def test_ascii_is_never_taken_for_something_else(tmp_path, text):
+    assert read(tmp_path, "a.txt", text) == [text]
+
+
+def test_a_named_encoding_wins(tmp_path):
+    assert read(tmp_path, "a.csv", "text\né", encoding="cp1252") == ["Ã©"]
+    with pytest.raises(ValueError, match=r"a.txt, line 3: .*utf-8.*--encoding"):
+        read(tmp_path, "a.txt", b"a\nb\n\xe9 c", encoding="utf-8")
+    with pytest.raises(ValueError, match="Unknown encoding 'utf-9'"):
+        read(tmp_path, "a.txt", "a", encoding="utf-9")
+
+
+def test_a_line_end_that_crosses_blocks_is_one_line_end(tmp_path):
+    first = "a" * (2**16 - 1)
+    assert read(tmp_path, "a.txt", f"{first}\r\nb\r") == [f"{first}\nb"]
+    with pytest.raises(ValueError, match="line 2"):
+        read(tmp_path, "a.jsonl", f'"{first[2:]}"\r\n{{')
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.parquet.gz"])
@@ -138,8 +212,70 @@ def test_untidy_tables(tmp_path, name, content):
     assert read(tmp_path, name, content) == ["One, really.", "Two."]
 
 
-def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
-    assert read(tmp_path, "a.tsv", 'id\ttext\n1\t"Go," he said.\n2\t"Why\n') == ['"Go," he said.', '"Why']
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Go," he said.', '"Why'],
+        ['"Why', "not", 'go?"'],
+        ['"Go home."', "He left."],
+        ['"Go, then."', "So, he left."],
+        ['"Go home."', 'He said "no".'],
+    ],
+)
+def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path, texts):
+    rows = "".join(f"{number}\t{text}\n" for number, text in enumerate(texts))
+    assert read(tmp_path, "a.tsv", f"id\ttext\n{rows}") == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('"id"\t"text"\n1\t"Go."\n2\t"Stay."\n', ["Go.", "Stay."]),  # as R writes it
+        ('id\ttext\n1\t"Go, then."\n2\tStay.\n', ["Go, then.", "Stay."]),  # as Excel does
+        ('id\ttext\n1\t"""Go."""\n2\t"a\tb"\n', ['"Go."', "a\tb"]),
+    ],
+)
+def test_those_of_a_quoted_tsv_are_not(tmp_path, content, texts):
+    assert read(tmp_path, "a.tsv", content) == texts
+
+
+PARAGRAPHS = ["A b.", "C d."]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"label": "sport", "paragraphs": PARAGRAPHS},
+        {"paragraphs": PARAGRAPHS},
+        {"title": "A title", "Paragraphs": PARAGRAPHS, "label": 3},
+        {"genre": "science fiction", "tags": ["old news"], "sections": PARAGRAPHS},
+        {"label": "sport", "text": PARAGRAPHS},
+        {"review": "A b.\n\nC d.", "tags": ["sport", "some other long tag"]},
+    ],
+)
+def test_a_list_of_strings_is_paragraphs(tmp_path, row):
+    assert read(tmp_path, "a.jsonl", json.dumps(row)) == ["A b.\n\nC d."]
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    assert list(load_corpus(tmp_path / "a.parquet")["text"]) == ["A b.\n\nC d."]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"label": "sport", "n": 3}],
+        [{"kind": "sport"}],
+        [{"code": "A1", "n": 3}],
+        [{"Topic Name": "world news"}],
+        [{"desk": "world news"}] * 4,
+        [{"desk": "world news", "page": {"body": "A b. C d. E f."}}],
+        [{"label": "sport", "pieces": ["A", "b", "."]}],
+        [{"text": ["A", "b", "."]}],
+        [{"question": "Why is that?", "answers": ["It just is.", "Who knows?"]}],
+    ],
+)
+def test_a_label_is_never_taken_for_the_text(rows):
+    with pytest.raises(ValueError, match="--text-column"):
+        load_corpus(rows)
 
 
 def test_a_csv_cell_holds_offsets_into_the_text_as_stored(tmp_path):
@@ -173,13 +309,10 @@ def test_a_json_array_on_one_line_is_read_across_buffers(tmp_path):
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quotation mark"),
         ("a.csv", "text,Text\na,b\n", "line 1: two columns"),
         ("a.csv", "kind,review\narticle,Good.\nbook,Bad.\n", "line 1: no header.*--text-column"),
-        ("a.txt", "café\n".encode() + "café\n".encode("cp1252"), "line 2: .*mixes UTF-8"),
-        ("a.txt", "café\n".encode("cp1252") + "café\n".encode(), "line 2: .*mixes UTF-8"),
-        ("a.txt", "a\nПривет".encode("cp1251"), "line 2: .*iconv"),
-        ("a.txt", "今天天气很好".encode("gbk"), "line 1: .*iconv"),
-        ("a.txt", "abc".encode("utf-16")[:-1], "damaged utf-16"),
-        ("a.txt", b"PK\3\4\0\0", "line 1: .*not a text file"),
-        ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "gzip data is damaged"),
+        ("a.txt", "café\n".encode() * 30_000 + b"caf\xe9\n", "line 30001: .*mixes encodings"),
+        ("a.txt", "abc".encode("utf-16")[:-1], "line 1: .*damaged"),
+        ("a.txt", b"PK\3\4\0\0", "not a text file"),
+        ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "data is damaged"),
         ("a.parquet", "text", "not a readable Parquet file"),
         ("a.docx", "text", "found no .txt"),
     ],
@@ -191,7 +324,7 @@ def test_a_refusal_names_the_file_the_line_and_the_cause(tmp_path, name, content
 
 
 def test_what_is_skipped_or_assumed_is_counted(tmp_path):
-    (tmp_path / "a.csv").write_bytes("Title\nid,text\n1,café\n2,\n,\n1,b\n".encode("cp1252"))
+    (tmp_path / "a.csv").write_bytes("Title\nid,text\n1,The café was “cheap”\n2,\n,\n1,b\n".encode("cp1252"))
     (tmp_path / "b.png").touch()
     with pytest.warns(CorpusWarning) as caught:
         assert list(load_corpus(tmp_path)["id"]) == ["1", "1~2"]
@@ -199,7 +332,7 @@ def test_what_is_skipped_or_assumed_is_counted(tmp_path):
         "skipped empty records: 2 (first: a.csv, line 4)",
         "skipped lines above the header: 1",
         "skipped files of other types: 1 (first: b.png)",
-        "files read as Windows-1252: 1",
+        "files whose encoding was guessed as cp1252: 1 (first: a.csv)",
         "repeated ids given a suffix: 1",
     ):
         assert note in str(caught[0].message)
@@ -219,7 +352,7 @@ def test_the_size_limit_is_exact(tmp_path):
 
 def test_an_oversized_file_is_refused_before_its_end(tmp_path):
     with pytest.raises(ValueError, match="at most 12,000,000"):  # reading on would find the NUL
-        read(tmp_path, "a.txt", ("." * 999 + "\n") * (MAX_DOCUMENT_CHARACTERS // 1000 + 1) + "\0")
+        read(tmp_path, "a.txt", ("." * 999 + "\n") * (MAX_DOCUMENT_CHARACTERS // 1000 + 200) + "\0")
 
 
 WIKITEXT = [

@@ -3,25 +3,25 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from .decoding import read_pieces
-from .documents import MAX_DOCUMENT_CHARACTERS, Notes, too_long
-from .records import Row, column_key, text_names
+from hrope_hf.data.documents import MAX_DOCUMENT_CHARACTERS, too_long
+
+from .file_lines import File, read_pieces
+from .row_documents import Row
+from .text_columns import PARAGRAPHS, column_key, text_names
 
 _JSON_SPACE = re.compile(r"[\s\ufeff]*")
 _MAX_JSON_VALUE = 6 * MAX_DOCUMENT_CHARACTERS  # an escaped character takes six
 
 
-def read_json(path: Path, notes: Notes, text_column: str | None) -> Iterator[Row]:
+def read_json(file: File) -> Iterator[Row]:
     """Yield the values of a JSON Lines file or the items of a JSON array, whichever the file holds."""
-    stream = _JsonStream(path, notes)
+    stream = _JsonStream(file)
     if not stream.peek():
         return
     if stream.peek() != "[":
         place, first = stream.place, stream.value()
-        for item in [first] if stream.peek() else _unwrap(first, text_column):
+        for item in [first] if stream.peek() else _unwrap(first, file.options.text_column):
             yield place, item
         while stream.peek():
             yield stream.place, stream.value()
@@ -36,11 +36,12 @@ def read_json(path: Path, notes: Notes, text_column: str | None) -> Iterator[Row
         raise ValueError(f"{stream.place}: more data after the array's end. Use one array, or JSON Lines.")
 
 
-def _unwrap(value: Any, text_column: str | None) -> list[Any]:
+def _unwrap(value: object, text_column: str | None) -> list[object]:
     """The records in a lone object: itself, or those under one key, as in {"data": [...]}."""
     if isinstance(value, dict) and not any(column_key(key) in text_names(text_column) for key in value):
         lists = [item for item in value.values() if isinstance(item, list) and item]
-        if len(lists) == 1 and (isinstance(lists[0][0], dict) or len(value) == 1):
+        is_bare = len(value) == 1 and PARAGRAPHS not in map(column_key, value)
+        if len(lists) == 1 and (isinstance(lists[0][0], dict) or is_bare):
             return lists[0]
     return [value]
 
@@ -48,8 +49,8 @@ def _unwrap(value: Any, text_column: str | None) -> list[Any]:
 class _JsonStream:
     """Decodes one value at a time, so that a large array is never in memory whole."""
 
-    def __init__(self, path: Path, notes: Notes) -> None:
-        self._path, self._pieces = path, read_pieces(path, notes)
+    def __init__(self, file: File) -> None:
+        self._path, self._pieces = file.path, read_pieces(file)
         self._buffer, self._position, self._line = "", 0, 1
         self._decode = json.JSONDecoder().raw_decode
 
@@ -71,7 +72,7 @@ class _JsonStream:
             raise ValueError(f"{self.place}: invalid JSON, expected {character!r}. Is the file cut short?")
         self._position += 1
 
-    def value(self) -> Any:
+    def value(self) -> object:
         while True:
             try:
                 value, end = self._decode(self._buffer, self._position)

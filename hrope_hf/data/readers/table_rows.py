@@ -1,20 +1,19 @@
 """Rows from CSV and Parquet files, streamed, each with its place in the file."""
 
 import csv
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice, pairwise
-from pathlib import Path
+from itertools import islice, pairwise, tee
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .decoding import open_bytes, read_lines
-from .documents import MAX_DOCUMENT_CHARACTERS, Notes, too_long
-from .records import Row, column_key, text_names
+from hrope_hf.data.documents import MAX_DOCUMENT_CHARACTERS, too_long
+
+from .file_lines import COMPRESSIONS, File, read_blocks, read_lines
+from .row_documents import Row
+from .text_columns import COLUMN_ADVICE, column_key, text_names
 
 _DELIMITERS = (",", ";", "\t", "|")
 _NO_DELIMITER = "\x1f"
@@ -30,15 +29,15 @@ class _Header:
     padded: bool = False  # a space follows each delimiter
 
 
-def read_csv(path: Path, notes: Notes, text_column: str | None) -> Iterator[Row]:
+def read_csv(file: File) -> Iterator[Row]:
     """Yield the rows under the header, which is the first line that names the text column."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARACTERS))
-    header = _find_header(path, text_column)
-    lines, width = read_lines(path, notes), len(header.names)
+    path, notes, header = file.path, file.notes, _find_header(file.unnoted())
+    lines, width = read_lines(file), len(header.names)
     for number, line in enumerate(islice(lines, header.line), 1):
         if number < header.line and line.strip():
             notes.add("skipped lines above the header", f"{path.name}, line {number}")
-    quoted = header.delimiter != "\t" or _is_quoted_tsv(path, header.line)
+    quoted = header.delimiter != "\t" or _is_quoted_tsv(file.unnoted(), header)
     reader = csv.reader(
         lines,
         delimiter=header.delimiter,
@@ -72,9 +71,10 @@ def read_csv(path: Path, notes: Notes, text_column: str | None) -> Iterator[Row]
             yield place, dict(zip(header.names, cells, strict=False))
 
 
-def _find_header(path: Path, text_column: str | None) -> _Header:
+def _find_header(file: File) -> _Header:
+    path, text_column = file.path, file.options.text_column
     wanted = text_names(text_column)
-    head = list(islice(read_lines(path, Notes()), _HEADER_SEARCH_LINES))
+    head = list(islice(read_lines(file), _HEADER_SEARCH_LINES))
     visible = [(number, line) for number, line in enumerate(head, 1) if line.strip()]
     if not visible and len(head) < _HEADER_SEARCH_LINES:
         return _Header(len(head), ",", [])
@@ -92,8 +92,7 @@ def _find_header(path: Path, text_column: str | None) -> _Header:
     number, line = visible[0] if visible else (1, "")
     raise ValueError(
         f"{path}, line {number}: no header with a column named {' or '.join(map(repr, wanted))}; the file "
-        f"starts with {line.strip()!r:.100}. Name the column with --text-column (text_column= in Python), "
-        "or add a header."
+        f"starts with {line.strip()!r:.100}. {COLUMN_ADVICE}, or add a header."
     )
 
 
@@ -113,28 +112,49 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
-def _is_quoted_tsv(path: Path, header_line: int) -> bool:
-    """Spreadsheets quote tab-separated cells; most scripts don't, and their quotation marks are text."""
+def _is_quoted_tsv(file: File, header: _Header) -> bool:
+    """Spreadsheets quote tab-separated cells; most scripts don't, and their quotation marks are text.
+
+    A writer that quotes does so for every cell that needs it, and otherwise for none or a whole column.
+    """
+    width = len(header.names)
+    lines, raw_lines = tee(islice(read_lines(file), header.line, None))
+    reader = csv.reader(lines, delimiter="\t", strict=True)
+    quoted: set[tuple[int, bool]] = set()  # each cell's column, and whether it has a comma, as Excel asks
+    bare: set[tuple[int, bool]] = set()
+    needs_quotes, has_bare_mark, read = False, False, 0
     try:
-        for _ in csv.reader(
-            islice(read_lines(path, Notes()), header_line, None), delimiter="\t", strict=True
-        ):
-            pass
+        for cells in reader:
+            raw = [line.rstrip("\r\n").split("\t") for line in islice(raw_lines, reader.line_num - read)]
+            read = reader.line_num
+            if len(raw) > 1 or len(raw[0]) != len(cells):
+                if width > 1 and cells and all(len(row) == width or row == [""] for row in raw):
+                    return False  # two marks that merely pair up would swallow the rows between them
+                needs_quotes |= bool(cells)
+                continue
+            for column, (written, cell) in enumerate(zip(raw[0], cells, strict=True)):
+                if '"' in cell:
+                    needs_quotes |= written != cell
+                    has_bare_mark |= written == cell
+                elif cell.strip() and cell not in ("NA", header.names[min(column, width - 1)]):
+                    (bare if written == cell else quoted).add((column, "," in cell))
     except csv.Error:
         return False
-    return True
+    is_uneven = any((column, True) in bare or (column, comma) in bare for column, comma in quoted)
+    return needs_quotes or not (has_bare_mark or is_uneven)
 
 
-def read_parquet(path: Path) -> Iterator[Row]:
-    with ExitStack() as stack:
-        file = stack.enter_context(open_bytes(path))
-        if path.suffix.lower() == ".gz":  # Parquet is read from its end, and gzip can't seek cheaply
-            unpacked = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(file, unpacked)
-            file = unpacked
+def read_parquet(file: File) -> Iterator[Row]:
+    # Parquet is read from its end, and a compressed stream can't seek cheaply.
+    is_packed = file.path.suffix.lower() in COMPRESSIONS
+    with tempfile.TemporaryFile() if is_packed else file.path.open("rb") as table:
+        if is_packed:
+            table.writelines(read_blocks(file.path))
         try:
-            batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(64)
+            batches = pq.ParquetFile(table, buffer_size=1 << 20, pre_buffer=False).iter_batches(64)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{path}, row {number}", row
+                yield f"{file.path}, row {number}", row
         except pa.ArrowException as error:
-            raise ValueError(f"{path}: not a readable Parquet file ({error}). Export it again.") from None
+            raise ValueError(
+                f"{file.path}: not a readable Parquet file ({error}). Export it again."
+            ) from None

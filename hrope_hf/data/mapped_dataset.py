@@ -4,17 +4,21 @@ import hashlib
 import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import pyarrow as pa
 from datasets import Dataset
+
+from hrope_hf.core.types import Record
+
+_Row = TypeVar("_Row")
 
 _BATCH_SIZE = 1 << 18  # characters or tokens
 _BATCH_ROWS = 1000
 _IN_MEMORY_BYTES = 8 << 20
 
 
-def batches(rows: Iterable[Any], size_of: Callable[[Any], int]) -> Iterator[list[Any]]:
+def batches(rows: Iterable[_Row], size_of: Callable[[_Row], int]) -> Iterator[list[_Row]]:
     """Group rows so that a group's size is bounded however long the rows are."""
     batch, size = [], 0
     for row in rows:
@@ -27,7 +31,7 @@ def batches(rows: Iterable[Any], size_of: Callable[[Any], int]) -> Iterator[list
         yield batch
 
 
-def store(rows: Iterable[dict[str, Any]], schema: pa.Schema, long_column: str) -> Dataset:
+def mapped_dataset(rows: Iterable[Record], schema: pa.Schema, long_column: str) -> Dataset:
     """Write the rows to a nameless temporary file and map it, so that even a killed run leaves nothing."""
     digest = hashlib.sha256()
     with tempfile.TemporaryFile() as file:

@@ -1,0 +1,1 @@
+"""Files and rows -> documents. `formats.FORMATS` names the reader of each kind of file."""

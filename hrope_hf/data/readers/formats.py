@@ -1,0 +1,91 @@
+"""The file formats, each with its reader."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
+from typing import TypeAlias
+
+from hrope_hf.data.documents import MAX_DOCUMENT_CHARACTERS, Document, too_long
+
+from .file_lines import COMPRESSIONS, File, read_lines
+from .json_rows import read_json
+from .row_documents import Row, row_documents
+from .table_rows import read_csv, read_parquet
+from .wikitext import regroup_wikitext, sniff_wikitext
+
+FileReader: TypeAlias = Callable[[File], Iterator[Document]]
+
+CUTS = ("chunks", "lines")
+CHUNK_CHARACTERS = 10_000
+
+
+def _read_text(file: File) -> Iterator[Document]:
+    def numbered(file: File) -> Iterator[Document]:
+        for number, line in enumerate(read_lines(file), 1):
+            yield Document(f"{file.name}#{number - 1}", line, f"{file.path}, line {number}")
+
+    if file.options.config == "lines":
+        yield from numbered(file)
+    elif file.options.config == "chunks":
+        for number, text in enumerate(_chunks(read_lines(file))):
+            yield Document(f"{file.name}#{number}", text, f"{file.path}, chunk {number}")
+    else:
+        is_wikitext, _ = sniff_wikitext(numbered(file.unnoted()))
+        yield from regroup_wikitext(numbered(file), file.name) if is_wikitext else [_read_whole(file)]
+
+
+def _read_whole(file: File) -> Document:
+    texts, size = [], 0
+    for line in read_lines(file):
+        texts.append(line)
+        size += len(line)
+        if size > MAX_DOCUMENT_CHARACTERS:
+            raise too_long(str(file.path))
+    return Document(file.name, "".join(texts), str(file.path))
+
+
+def _chunks(lines: Iterable[str]) -> Iterator[str]:
+    """Cut after a blank line once a chunk is full, or at any line end once it is twice that."""
+    chunk: list[str] = []
+    size, after_blank = 0, False
+    for line in lines:
+        visible = len(line.strip())
+        if visible and size >= (CHUNK_CHARACTERS if after_blank else 2 * CHUNK_CHARACTERS):
+            yield "".join(chunk)
+            chunk, size = [], 0
+        chunk.append(line)
+        size += visible
+        after_blank = not visible
+    yield "".join(chunk)
+
+
+def _by_rows(read_rows: Callable[[File], Iterator[Row]]) -> FileReader:
+    return lambda file: row_documents(read_rows(file), file.name, file.options.text_column)
+
+
+FORMATS: dict[str, FileReader] = {
+    ".txt": _read_text,
+    ".md": _read_text,
+    ".py": _read_text,
+    ".raw": _read_text,  # this one and the next are WikiText's own
+    ".tokens": _read_text,
+    ".jsonl": _by_rows(read_json),
+    ".ndjson": _by_rows(read_json),
+    ".json": _by_rows(read_json),
+    ".csv": _by_rows(read_csv),
+    ".tsv": _by_rows(read_csv),
+    ".parquet": _by_rows(read_parquet),
+}
+
+
+def unpacked_name(path: str | PurePath) -> PurePath:
+    """The file's name in lower case, without a compression's suffix."""
+    name = PurePath(PurePath(path).name.lower())
+    return PurePath(name.stem) if name.suffix in COMPRESSIONS else name
+
+
+def file_format(path: str | PurePath) -> str:
+    return unpacked_name(path).suffix
+
+
+def is_plain_text(path: str | PurePath) -> bool:
+    return FORMATS.get(file_format(path)) is _read_text

@@ -1,0 +1,74 @@
+"""The segmentation rules that suit a corpus."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Literal
+
+from hrope_hf.core.types import Fields
+
+from .corpus import load_corpus
+from .documents import CorpusWarning
+from .readers.formats import file_format
+from .sources import Source
+
+_SAMPLE_DOCUMENTS = 200
+_SAMPLE_CHARACTERS = 20_000
+_LONGEST_CODE_LINE = 160
+_CODE_LINE = re.compile(
+    r"^(def |class \w+[(:]|import [\w.]+$|from [\w.]+ import |#include|[\w.\[\]]+ [-+:]?= )"
+    r"|[{}]$|\w\(.*\)[;:]?$"
+)
+_CODE_LINE_SHARE = 0.3
+
+
+def choose_rules(
+    source: Source,
+    *,
+    text_column: str | None = None,
+    config: str | None = None,
+    streaming: bool = False,
+    encoding: str | None = None,
+) -> Literal["prose", "code"]:
+    """Return "code" if most of the first 200 documents are source code, and otherwise "prose".
+
+    A paragraph per line can't be told from hard wrapping for sure, so "lines" is suggested in a warning.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CorpusWarning)  # the real reading reports what it skips
+        sample = load_corpus(
+            source,
+            text_column=text_column,
+            config=config,
+            streaming=streaming,
+            encoding=encoding,
+            max_documents=_SAMPLE_DOCUMENTS,
+        )
+    if 2 * sum(map(_is_code, sample)) > len(sample):
+        return "code"
+    warn_if_lines(sample)
+    return "prose"
+
+
+def _is_code(document: Fields) -> bool:
+    if file_format(re.sub(r"#\d+$", "", document["id"])) == ".py":
+        return True
+    lines = [line.strip() for line in document["text"][:_SAMPLE_CHARACTERS].split("\n") if line]
+    code = sum(len(line) <= _LONGEST_CODE_LINE and bool(_CODE_LINE.search(line)) for line in lines)
+    return code > _CODE_LINE_SHARE * len(lines)
+
+
+def warn_if_lines(documents: Iterable[Fields]) -> None:
+    """Warn where the prose rules would take most documents of several lines for one paragraph."""
+    with_lines = without_blank = 0
+    for document in documents:
+        if document.get("paragraph_starts") is None and "\n" in document["text"]:
+            with_lines += 1
+            without_blank += "\n\n" not in document["text"]
+    if 2 * without_blank > with_lines:
+        warnings.warn(
+            "The text has line ends but no blank lines, so the 'prose' rules take a whole document for one "
+            "paragraph. If each line is a paragraph, use --rules lines (rules='lines' in Python).",
+            CorpusWarning,
+            stacklevel=1,  # one location, so that Python shows it once however many callers there are
+        )
