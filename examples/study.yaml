@@ -16,6 +16,7 @@ data:                           # name: a file, folder, glob, Hub dataset or pyt
   # notes: my-notes.jsonl
 variants: [hrope_axial, rand_axial, flat]
 seeds: [0, 1, 2]
+indexings: null  # [running, nested] trains each variant with a paragraph channel under both
 top_frequencies: null           # such as [1, 0.5, 0.25], to sweep the paragraph ladder
 
 # Reading

@@ -1,8 +1,10 @@
 """The results as the sections read them: averaged over seeds, in a fixed order, each model in its colour."""
 
 from functools import cached_property
-from typing import TypeVar
+from typing import TypeVar, cast
 
+from hrope_hf.model.configuration_hrope import HRopeConfig
+from hrope_hf.model.variants import VARIANTS, Variant
 from hrope_hf.results.base import Result
 from hrope_hf.results.results_file import Results, Run
 from hrope_hf.results.summary import Comparison, Summary, summarize
@@ -64,12 +66,28 @@ class Findings:
         """The paragraph ladder's top frequency, for a model that is part of a sweep."""
         return self.results.settings.get("sweep", {}).get(model)
 
+    def variant(self, model: str) -> str | None:
+        return next((run.variant for run in self.runs if run.model == model), None)
+
+    def unlike(self, a: str, b: str) -> int:
+        """In how many of indexing and top frequency two models differ, if both have a paragraph channel."""
+        if not all(self.has_channel(model) for model in (a, b)):
+            return 0
+        return (self.indexing(a) != self.indexing(b)) + (self.top_frequency(a) != self.top_frequency(b))
+
+    def has_channel(self, model: str) -> bool:
+        variant = self.variant(model)
+        return variant in VARIANTS and HRopeConfig.from_variant(cast(Variant, variant)).has_paragraph_channel
+
+    def indexing(self, model: str) -> str:
+        record = next((run.training for run in self.runs if run.model == model and run.training), {})
+        return record.get("settings", {}).get("indexing") or "running"
+
     def like_for_like(self, comparisons: list[Comparison]) -> list[Comparison]:
-        """Leave out the pairs of a sweep that differ in their frequency as well as in their variant."""
-        variants = {run.model: run.variant for run in self.runs}
+        """Leave out the pairs that differ in more than one of variant, indexing and top frequency."""
         return [
-            comparison
-            for comparison in comparisons
-            if variants[comparison.a] == variants.get(comparison.b or "")
-            or len({self.top_frequency(model) for model in (comparison.a, comparison.b or "")} - {None}) < 2
+            pair
+            for pair in comparisons
+            if pair.b is None
+            or self.unlike(pair.a, pair.b) + (self.variant(pair.a) != self.variant(pair.b)) < 2
         ]

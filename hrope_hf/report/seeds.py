@@ -16,15 +16,9 @@ def by_model(
 
 
 def reference_model(findings: Findings, models: Sequence[str], *, like: str = "") -> str:
-    """The first `hrope_axial` of `models`, else the first. In a sweep, the one at the frequency of `like`."""
-    variants = {run.model: run.variant for run in findings.runs}
-    frequency = findings.top_frequency(like)
+    """The first `hrope_axial` of `models`, else the first: at the indexing and frequency of `like`."""
     return min(
-        models,
-        key=lambda model: (
-            variants[model] != "hrope_axial",
-            frequency is not None and findings.top_frequency(model) != frequency,
-        ),
+        models, key=lambda model: (findings.variant(model) != "hrope_axial", findings.unlike(model, like))
     )
 
 

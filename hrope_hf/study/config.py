@@ -5,15 +5,17 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from hrope_hf.analysis.subject.settings import Settings
-from hrope_hf.core.options import check_among, check_list, fields_of, option
+from hrope_hf.core.options import check_among, check_list, fields_of, option, recorded_fields
 from hrope_hf.core.public_names import public_name
-from hrope_hf.core.types import Record
+from hrope_hf.core.types import Record, StrPath
 from hrope_hf.data.sources import Source
-from hrope_hf.model.configuration_hrope import variant_fields
+from hrope_hf.model.configuration_hrope import Indexing, check_choice, variant_fields
 from hrope_hf.model.variants import VARIANTS, Variant
 from hrope_hf.training import TrainConfig
+from hrope_hf.training.baselines import fine_tuning_variants
 from hrope_hf.training.config import RunSettings
 from hrope_hf.training.presets import Preset
 
@@ -39,7 +41,8 @@ _RESERVED = re.compile(r"figures|tables|logs|con|prn|aux|nul|com\d|lpt\d", re.IG
 class StudyConfig(AnalysesConfig, RunSettings):
     """Train variants × seeds × corpora, measure them on held-out text, and write a report.
 
-    A field left at None takes the preset's value.
+    A field left at None takes the preset's value. With `resume=True`, a field that isn't given takes the
+    value that the folder's study has, and seeds, variants, corpora and analyses are added to that study's.
     """
 
     preset: Preset = option("demo, small (the default) or paper", "small")
@@ -53,10 +56,13 @@ class StudyConfig(AnalysesConfig, RunSettings):
     seeds: list[int] | None = field(
         default=None, metadata={"help": "the training seeds themselves, such as 0 1 2"}
     )
+    indexings: list[Indexing] | None = option("train each variant under each of these: running, nested")
     top_frequencies: list[float] | None = field(
         default=None, metadata={"help": "train each variant that has a paragraph channel at each of these"}
     )
-    dry_run: bool = option("print the plan and its cost, and do nothing", False, recorded=False)
+    dry_run: bool = option(
+        "print the plan and its cost, make every check, and write nothing", False, recorded=False
+    )
     workers: int | None = option(
         "runs at a time, each in a process of its own; by default one for each GPU", least=1, recorded=False
     )
@@ -72,12 +78,18 @@ class StudyConfig(AnalysesConfig, RunSettings):
         metadata={"help": "TrainConfig fields for one corpus, such as notes='{rules: lines}'"},
     )
 
+    def __new__(cls, **given: object) -> Self:
+        # A default that was typed out must count as a change when a study is resumed.
+        config = super().__new__(cls)
+        vars(config)["_keywords"] = set(given)
+        return config
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_among("preset", self.preset, PRESETS)
         if self.data is not None:
             _check_corpus_names(self.data)
-        for name in ("variants", "seeds", "top_frequencies"):
+        for name in ("variants", "seeds", "indexings", "top_frequencies"):
             if getattr(self, name) is not None:
                 check_list(name, getattr(self, name))
         for variant in self.variants or ():
@@ -88,12 +100,30 @@ class StudyConfig(AnalysesConfig, RunSettings):
             raise ValueError(
                 f"top_frequencies are {self.top_frequencies}. Give positive radians per paragraph."
             )
+        for indexing in self.indexings or ():
+            check_choice("indexing", indexing)
+        if self.indexings and self._for_some_run("indexing"):
+            raise ValueError("Both indexing and indexings are set. Keep one.")
         Settings(context=self.context)
         self._check_training("training", self.training)
         for name, fields in self.per_corpus.items():
             self._check_training(f"per_corpus[{name!r}]", fields)
         if twice := [name for name in self.run_settings() if name in self.training]:
             raise ValueError(f"{twice[0]} is set both by itself and in `training`. Keep one.")
+
+    def given(self) -> Record:
+        """The recorded settings that the caller chose."""
+        blank, keywords = StudyConfig(out=self.out), vars(self)["_keywords"]
+        return {
+            name: value
+            for name, value in recorded_fields(self).items()
+            if value is not None and (name in keywords or value != getattr(blank, name))
+        }
+
+    def _for_some_run(self, name: str) -> list[StrPath]:
+        """Each value that a field of `TrainConfig` is given."""
+        places = [self.run_settings(), self.training, *self.per_corpus.values()]
+        return [fields[name] for fields in places if isinstance(fields, Mapping) and fields.get(name)]
 
     def run_settings(self) -> Record:
         """The fields of `TrainConfig` that are set here under their own names."""
@@ -121,8 +151,13 @@ class StudyConfig(AnalysesConfig, RunSettings):
         """A copy with the preset's values filled in."""
         preset = PRESETS[self.preset]
         values = {name: value for name, value in preset.items() if getattr(self, name) is None}
+        starts = self._for_some_run("from_checkpoint")
+        if starts or self._for_some_run("indexing"):
+            values.pop("indexings", None)
+        if starts and "variants" in values:
+            values["variants"] = fine_tuning_variants(starts[0])
         if self.max_windows_per_document is None:
-            values["window_limits"] = {**preset["window_limits"], **self.window_limits}
+            values["window_limits"] = {**preset.get("window_limits", {}), **self.window_limits}
         data = self.data or preset["data"]
         if unknown := [name for name in self.per_corpus if name not in data]:
             raise ValueError(

@@ -15,6 +15,8 @@ _ASSUMED_VOCABULARY = 50_257
 
 def describe_cost(jobs: Sequence[Job]) -> str:
     """Training's arithmetic, from the models' shapes alone, so that nothing has to be downloaded."""
+    if not jobs:
+        return "Every run is trained already."
     counts = [_count(job.training) for job in jobs]
     text = f"Training takes up to {sum(tokens for tokens, _, _ in counts):,} tokens in all"
     if not all(weights for _, weights, _ in counts):

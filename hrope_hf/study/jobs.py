@@ -9,20 +9,24 @@ from hrope_hf.core.safe_writes import read_json
 from hrope_hf.training import train
 from hrope_hf.training.run import RECORD_FILE
 
-from .measurement import measure, measure_steps
+from .measurement import measure, measure_steps, missing_analyses
 from .plan import Job
 
 ANALYSIS_FOLDER = "analysis"
 
 
 def is_finished(job: Job) -> bool:
-    return Path(job.training.out, ANALYSIS_FOLDER, "results.json").exists()
+    return not missing_analyses(Path(job.training.out, ANALYSIS_FOLDER), job.analysis)
+
+
+def is_trained(job: Job) -> bool:
+    return Path(job.training.out, RECORD_FILE).exists()
 
 
 def run_job(job: Job, held_out: Dataset) -> None:
     """Train and measure, skipping whatever an earlier attempt finished."""
     checkpoint = Path(job.training.out)
-    if not (checkpoint / RECORD_FILE).exists():
+    if not is_trained(job):
         train(job.training)
     record = read_json(checkpoint / RECORD_FILE)
     run = Run(corpus=job.corpus, model=job.model, seed=job.training.seed, training=record)

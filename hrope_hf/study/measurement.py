@@ -7,8 +7,9 @@ from pathlib import Path
 
 from datasets import Dataset
 
-from hrope_hf.analysis import ANALYSES, Result, Results, Run, load_results, run_analyses
+from hrope_hf.analysis import ANALYSES, Results, Run, load_results, run_analyses
 from hrope_hf.core.processes import processes
+from hrope_hf.core.safe_writes import read_json
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.report.headlines import summary_text
 from hrope_hf.report.page import write_report
@@ -21,25 +22,38 @@ def measure(
     checkpoint: Checkpoint, documents: Dataset, folder: Path, run: Run, selection: Selection
 ) -> Results:
     """Results that hold `run` with its analyses, kept in `folder` so that they are never made twice."""
-    if (folder / RESULTS_FILE).exists():
-        return load_results(folder)
+    names = missing_analyses(folder, selection)
+    earlier = load_results(folder) if (folder / RESULTS_FILE).exists() else None
+    if earlier and not names:
+        return earlier
     by_limit: dict[int | None, list[str]] = {}
-    for name in selection.names:
+    for name in names:
         limit = selection.window_limits.get(name, selection.settings.max_windows_per_document)
         by_limit.setdefault(limit, []).append(name)
-    found: dict[str, Result] = {}
-    for limit, names in by_limit.items():
+    found = earlier.runs[0].results if earlier else {}
+    for limit, alike in by_limit.items():
         own = selection.with_settings(
-            max_windows_per_document=limit, resume_dir=folder / "partial" / names[0]
+            max_windows_per_document=limit, resume_dir=folder / "partial" / alike[0]
         )
-        output = run_analyses(checkpoint, documents, names, options=own.options, **vars(own.settings))
+        output = run_analyses(checkpoint, documents, alike, options=own.options, **vars(own.settings))
         found |= output.results
     run = dataclasses.replace(run, variant=output.variant, results=found)
-    results = Results(settings={"context": output.context}, corpora={run.corpus: output.corpus}, runs=[run])
+    done = [*(earlier.settings["analyses"] if earlier else ()), *names]
+    results = Results(
+        settings={"context": output.context, "analyses": done},
+        corpora={run.corpus: output.corpus},
+        runs=[run],
+    )
     if processes()[0] == 0:
         results.save(folder)
         shutil.rmtree(folder / "partial", ignore_errors=True)
     return results
+
+
+def missing_analyses(folder: Path, selection: Selection) -> list[str]:
+    path = folder / RESULTS_FILE
+    done = read_json(path)["settings"]["analyses"] if path.exists() else ()
+    return [name for name in selection.names if name not in done]
 
 
 def move_corpus_results(results: Results) -> None:
@@ -74,8 +88,9 @@ def saved_steps(folder: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
-def finish(results: Results, out: Path) -> None:
+def finish(results: Results, out: Path, *, save: bool = True) -> None:
     """Write the results, then the report, and print the main figures."""
-    results.save(out)
+    if save:
+        results.save(out)
     report = write_report(results, out)
     print(f"\n{summary_text(results)}\n\nReport: {report}", flush=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 from datasets import Dataset
@@ -12,9 +13,9 @@ from datasets import Dataset
 from hrope_hf.analysis.subject.sampling import select_documents
 from hrope_hf.core.live_models import model_hash
 from hrope_hf.core.public_names import public_name
+from hrope_hf.core.types import Record
 from hrope_hf.data import corpus_hash, make_windows, measure_density
 from hrope_hf.model.configuration_hrope import HRopeConfig
-from hrope_hf.model.variants import Variant
 from hrope_hf.results.intervals import MIN_DOCUMENTS
 from hrope_hf.training import TrainConfig
 from hrope_hf.training.run import data_hash
@@ -30,7 +31,7 @@ class Job:
     """One run: train a model, then measure it."""
 
     corpus: str
-    model: str  # the variant, with its top frequency in a sweep
+    model: str  # the variant, with any indexing and top frequency of its own
     training: TrainConfig
     analysis: Selection
 
@@ -39,19 +40,27 @@ class Job:
         return f"{self.corpus}/{self.model}/seed-{self.training.seed}"
 
 
-def arms(config: StudyConfig) -> dict[str, tuple[Variant, float | None]]:
-    """Each model's variant, and its top frequency if it is part of a sweep."""
-    found: dict[str, tuple[Variant, float | None]] = {}
-    for variant in config.variants or ():
-        # This also refuses an indexing that the variant can't take.
-        shape = HRopeConfig.from_variant(
-            variant, indexing=config.indexing or config.training.get("indexing", "running")
-        )
-        if config.top_frequencies and shape.has_paragraph_channel:
-            found |= {f"{variant}-top{top:.15g}": (variant, float(top)) for top in config.top_frequencies}
-        else:
-            found[variant] = (variant, None)
-    if config.top_frequencies and not any(top for _, top in found.values()):
+def arms(config: StudyConfig) -> dict[str, Record]:
+    """Each model's name, and the fields of `TrainConfig` that set it apart."""
+    found: dict[str, Record] = {}
+    for indexing in config.indexings or [None]:
+        for variant in config.variants or ():
+            # This also refuses an indexing that the variant can't take.
+            shape = HRopeConfig.from_variant(
+                variant, indexing=config.indexing or config.training.get("indexing", "running")
+            )
+            name, own = str(variant), cast(Record, {"variant": variant})
+            # A variant with no paragraph channel serves every indexing, and every frequency, as its baseline.
+            if indexing == "nested" and shape.has_paragraph_channel:
+                name, own = f"{name}-nested", {**own, "indexing": indexing}
+            if config.top_frequencies and shape.has_paragraph_channel:
+                found |= {
+                    f"{name}-top{top:.15g}": {**own, "paragraph_top_frequency": float(top)}
+                    for top in config.top_frequencies
+                }
+            else:
+                found[name] = own
+    if config.top_frequencies and not any("paragraph_top_frequency" in own for own in found.values()):
         raise ValueError(
             "None of the variants has a paragraph channel to sweep. Add hrope_axial to --variants."
         )
@@ -67,11 +76,16 @@ def make_jobs(config: StudyConfig) -> list[Job]:
         if "from_checkpoint" not in fields:
             fields["preset"] = config.preset
         for seed in config.seeds:
-            for model, (variant, top) in arms(config).items():
+            for model, own in arms(config).items():
                 out = Path(config.out, corpus, model, f"seed-{seed}")
-                own = {**fields, "paragraph_top_frequency": top} if top else fields
+                # The baseline has no channel to wake.
+                kept = {
+                    name: value
+                    for name, value in fields.items()
+                    if own["variant"] != "flat" or "ramp" not in name
+                }
                 training = TrainConfig(
-                    **own, data=source, out=out, variant=variant, seed=seed, resume=True
+                    **{**kept, **own}, data=source, out=out, seed=seed, resume=True
                 ).resolved()
                 analysis = config.selection(context=training.context, seed=config.analysis_seed)
                 if jobs and jobs[-1].corpus == corpus:
@@ -115,7 +129,7 @@ def check_corpus(jobs: Sequence[Job]) -> tuple[Dataset, dict[str, str]]:
     for job in {job.model: job for job in jobs}.values():
         with torch.device("meta") if training.from_checkpoint is None else nullcontext():
             model = make_model(job.training, tokenizer, paragraph_tokens)
-        if training.from_checkpoint is not None:
+        if training.from_checkpoint is not None and job.model == jobs[0].model:
             hashes[f"the checkpoint for {corpus!r}"] = model_hash(model)
     return held_out, hashes
 

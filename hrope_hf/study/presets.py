@@ -34,6 +34,7 @@ PRESETS: dict[Preset, Record] = {
             **_CODE,
         },
         "variants": ["hrope_axial", "rand_axial", "period_axial", "sent_axial", "flat"],
+        "indexings": ["running", "nested"],
         "seeds": [0, 1, 2],
         "analyses": _ALL_EXPERIMENTS,
         "max_documents": 500,

@@ -8,12 +8,12 @@ from datasets import Dataset
 
 from hrope_hf.analysis import Results
 from hrope_hf.core.folders import Plan, check_folder, working_in
-from hrope_hf.training.presets import SIZES
 from hrope_hf.training.run import data_hash
 
 from .config import StudyConfig
 from .cost import describe_cost
-from .jobs import collect, is_finished, run_job
+from .growth import continued, fixed_settings, save_settings
+from .jobs import collect, is_finished, is_trained, run_job
 from .measurement import finish, move_corpus_results
 from .plan import Job, arms, check_corpus, describe_plan, make_jobs
 from .workers import can_send, run_in_workers, worker_environments
@@ -22,27 +22,28 @@ from .workers import can_send, run_in_workers, worker_environments
 def run_study(config: StudyConfig) -> Path:
     """Train and measure every run, and return the folder that holds them, results.json and report.html.
 
-    Every name, setting and corpus is checked before the first run. With `resume=True`, a study that was
-    stopped at any point continues, provided that its settings and its text are the same.
+    Every name, setting and corpus is checked before the first run, and in a dry run. With `resume=True`, a
+    study that was stopped at any point continues, and a finished one runs only what has been added to it.
     """
-    config = config.resolved()
+    config = continued(config).resolved()
     assert config.data is not None
     jobs = make_jobs(config)
-    if config.dry_run:
-        print(f"{describe_plan(config, jobs)}\n{describe_cost(jobs)}")
-        return Path(config.out)
     environments = _choose_workers(config, jobs)
-    # A corpus counts by its text, wherever it now lies. A release may change a preset's values.
-    plan = {**config.to_dict(), "data": list(config.data), "the preset's training": SIZES[config.preset]}
-    out = check_folder(config.out, Plan(plan), resume=config.resume)
+    settings = fixed_settings(config)
+    out = check_folder(config.out, Plan(settings), resume=config.resume)
     print(describe_plan(config, jobs), flush=True)
+    if config.dry_run:
+        print(describe_cost([job for job in jobs if not is_trained(job)]), flush=True)
 
     held_out: dict[str, Dataset] = {}
     hashes: dict[str, str] = {}
     for corpus in config.data:
         held_out[corpus], found = check_corpus([job for job in jobs if job.corpus == corpus])
         hashes |= found
-    with working_in(out, Plan(plan, hashes)):
+    if config.dry_run:
+        return check_folder(out, Plan(settings, hashes), resume=config.resume)
+    with working_in(out, Plan(settings, hashes)):
+        save_settings(config, out)
         pending = [job for job in jobs if not is_finished(job)]
         if len(pending) < len(jobs):
             print(f"Resuming: {len(jobs) - len(pending)} of {len(jobs)} runs are finished.", flush=True)
@@ -72,7 +73,7 @@ def _choose_workers(config: StudyConfig, jobs: Sequence[Job]) -> list[dict[str, 
 
 def _gather(config: StudyConfig, jobs: Sequence[Job], hashes: Mapping[str, str]) -> Results:
     settings = config.to_dict()
-    sweep = {model: top for model, (_, top) in arms(config).items() if top}
+    sweep = {model: top for model, own in arms(config).items() if (top := own.get("paragraph_top_frequency"))}
     results = Results(
         settings={**settings, **({"sweep": sweep} if sweep else {})}, seeds=list(config.seeds or ())
     )

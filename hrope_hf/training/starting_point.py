@@ -16,6 +16,7 @@ from hrope_hf.model.configuration_hrope import HRopeConfig, variant_fields
 from hrope_hf.model.modeling_hrope import HRopeForCausalLM
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
+from .baselines import unconverted_source
 from .config import SHAPE_FIELDS, TrainConfig
 
 FIXED_BY_WEIGHTS = {
@@ -108,6 +109,8 @@ def _fine_tuned_model(config: TrainConfig, fields: Record) -> HRopeForCausalLM:
     if fixed := sorted(config.model.keys() & FIXED_BY_WEIGHTS):
         raise ValueError(f"The checkpoint fixes {', '.join(fixed)}. Leave that out when fine-tuning.")
     _check_fields(config.model, type(saved))
+    if fields.get("rotary_layout") == "flat" and saved.conversion:
+        return unconverted_source(config.from_checkpoint, fields)
     if fields.get("rotary_layout", saved.rotary_layout) != saved.rotary_layout:
         raise ValueError(
             f"The checkpoint is {saved.variant_name}, and {config.variant} has another rotary matrix. "

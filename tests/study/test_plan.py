@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from studies import write_corpus
 
 from hrope_hf import StudyConfig, run_study
 from hrope_hf.cli.flags import make_config
@@ -73,6 +74,25 @@ def test_the_paper_preset_streams_openwebtext_and_nothing_that_takes_its_name():
     assert (job.training.streaming, job.training.max_documents) == (False, None)
 
 
+def test_a_dry_run_gives_the_cost_and_touches_nothing(tmp_path, capsys):
+    data = {"notes": write_corpus(tmp_path / "notes")}
+    run_study(StudyConfig(preset="paper", data=data, vocab_size=330, out=tmp_path / "out", dry_run=True))
+    printed = capsys.readouterr().out
+    assert f"{8 * 3 * 5000 * 16 * 1024:,} tokens" in printed
+    assert "Estimate:" in printed
+    assert not (tmp_path / "out").exists()
+
+
+def test_each_indexing_has_its_controls_and_all_share_the_baselines():
+    planned = jobs(preset="paper", data={"a": "a.txt"}, seeds=[0])
+    assert {job.model: job.training.indexing for job in planned} == {
+        **dict.fromkeys(["hrope_axial", "rand_axial", "period_axial", "sent_axial", "flat"]),
+        **dict.fromkeys(["hrope_axial-nested", "rand_axial-nested", "period_axial-nested"], "nested"),
+    }
+    [job] = jobs(preset="paper", data={"a": "a.txt"}, seeds=[0], variants=["rand_axial"], indexing="nested")
+    assert (job.model, job.training.indexing) == ("rand_axial", "nested")
+
+
 def test_a_sweep_repeats_only_the_variants_that_have_a_paragraph_channel():
     planned = jobs(preset="demo", variants=["hrope_axial", "flat"], top_frequencies=[1, 0.25])
     assert [(job.model, job.training.variant, job.training.paragraph_top_frequency) for job in planned] == [
@@ -82,17 +102,6 @@ def test_a_sweep_repeats_only_the_variants_that_have_a_paragraph_channel():
     ]
 
 
-def test_a_dry_run_gives_the_cost_and_touches_nothing(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("hrope_hf.data.corpus.open_source", lambda *_: pytest.fail("a corpus was opened"))
-    run_study(StudyConfig(preset="paper", out=tmp_path / "out", dry_run=True))
-    printed = capsys.readouterr().out
-    assert "Salesforce/wikitext:wikitext-2-raw-v1" in printed
-    assert "Skylion007/openwebtext" in printed
-    assert f"{3 * 5 * 3 * 5000 * 16 * 1024:,} tokens" in printed
-    assert "Estimate:" in printed
-    assert not any(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -100,6 +109,8 @@ def test_a_dry_run_gives_the_cost_and_touches_nothing(tmp_path, capsys, monkeypa
         ({"variants": ["hrope"]}, "Unknown variant 'hrope'"),
         ({"variants": "flat"}, "must be a list"),
         ({"variants": ["flat"], "indexing": "nested"}, "indexing='running'"),
+        ({"indexings": ["nested"], "indexing": "running"}, "Keep one"),
+        ({"indexings": ["flat"]}, "Unknown indexing"),
         ({"seeds": [1, 1]}, "has 1 twice"),
         ({"seeds": [-1]}, "whole numbers"),
         ({"analyses": ["dept"]}, "Unknown analysis 'dept'"),

@@ -15,7 +15,9 @@ from hrope_hf.study import jobs as study_jobs
 def study(tmp_path_factory):
     root = tmp_path_factory.mktemp("study")
     data = {"notes": write_corpus(root / "private" / "notes")}
-    config = StudyConfig(**TINY, out=root / "out", data=data, seeds=[3], save_steps=2)
+    config = StudyConfig(
+        **TINY, out=root / "out", data=data, variants=["hrope_axial", "rand_axial"], seeds=[3], save_steps=2
+    )
     assert run_study(config) == root / "out"
     return config
 
@@ -85,7 +87,7 @@ def test_resume_does_only_what_is_missing(study, copy, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{"max_steps": 5}, {"seeds": [3, 4]}, {"baseline": "linear"}, {"training": {"weight_decay": 0.0}}],
+    [{"max_steps": 5}, {"draws": 2000}, {"baseline": "linear"}, {"training": {"weight_decay": 0.0}}],
     ids=str,
 )
 def test_resume_refuses_changed_settings(copy, change):
@@ -156,9 +158,12 @@ def test_two_studies_cannot_share_a_folder(copy):
     ],
 )
 @pytest.mark.filterwarnings("ignore::hrope_hf.data.CorpusWarning")
-def test_a_bad_second_corpus_stops_the_study_before_any_training(study, tmp_path, corpus, settings, message):
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_bad_second_corpus_stops_the_study_before_any_training(
+    study, tmp_path, corpus, settings, message, dry_run
+):
     second = tmp_path / "missing.jsonl" if corpus is None else write_corpus(tmp_path / "second", **corpus)
     config = StudyConfig(**TINY, **settings, out=tmp_path / "out", data={**study.data, "second": second})
     with pytest.raises((ValueError, OSError), match=message):
-        run_study(config)
+        run_study(dataclasses.replace(config, dry_run=dry_run))
     assert not config.out.exists()

@@ -1,0 +1,179 @@
+"""A study that grows, and reports made from several."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from studies import TINY, snapshot, write_corpus
+from support import SHAPE, special_ids
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+from hrope_hf import StudyConfig, analysis, convert, load_corpus, run_study
+from hrope_hf.analysis import load_results
+from hrope_hf.cli import run_command
+from hrope_hf.study import jobs, measurement
+
+SMALL = {**TINY, "max_steps": 2, "variants": ["hrope_axial"], "analyses": ["depth"]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_drawing():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(measurement, "write_report", lambda results, out: out / "report.html")
+        yield
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """A study of one run, begun with a relative path."""
+    root = tmp_path_factory.mktemp("growth")
+    write_corpus(root / "notes")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        run_study(StudyConfig(**SMALL, data={"notes": "notes"}, out="first"))
+    return root / "first"
+
+
+def runs(folder):
+    found = {}
+    for run in load_results(folder).runs:
+        found |= {(run.corpus, run.model, run.seed, name): result for name, result in run.results.items()}
+    return found
+
+
+def test_a_grown_study_equals_one_that_was_whole_from_the_start(first, tmp_path, monkeypatch):
+    out, other = shutil.copytree(first, tmp_path / "out"), write_corpus(tmp_path / "other", start=500)
+    whole = {"variants": ["hrope_axial", "flat"], "seeds": [0, 1], "analyses": ["depth", "pooled"]}
+    data = {"notes": first.with_name("notes"), "other": other}
+    expected = runs(run_study(StudyConfig(**{**SMALL, **whole}, data=data, out=tmp_path / "whole")))
+
+    trained, measured = [], []
+    train, run_analyses = jobs.train, measurement.run_analyses
+    monkeypatch.setattr(jobs, "train", lambda config: trained.append(train(config)))
+
+    def spy(checkpoint, documents, names, **options):
+        measured.extend((checkpoint, name) for name in names)
+        return run_analyses(checkpoint, documents, names, **options)
+
+    monkeypatch.setattr(measurement, "run_analyses", spy)
+    more = ["--seeds", "1", "--variants", "flat", "--analyses", "pooled", "--data", f"other={other}"]
+    assert run_command("study", ["--resume", "--out", str(out), *more]) == 0
+    assert runs(out) == expected
+    old = out / "notes/hrope_axial/seed-0"
+    assert (len(trained), old in trained) == (7, False)
+    assert (len(measured), (old, "depth") in measured) == (15, False)
+
+    before = snapshot(out / "notes")
+    assert run_command("study", ["--resume", "--out", str(out)]) == 0
+    assert (snapshot(out / "notes"), runs(out)) == (before, expected)
+
+
+def test_an_indexing_can_be_added(first, tmp_path):
+    out = shutil.copytree(first, tmp_path / "out")
+    results = load_results(run_study(StudyConfig(out=out, resume=True, indexings=["nested"])))
+    assert [run.model for run in results.runs] == ["hrope_axial", "hrope_axial-nested"]
+    assert (
+        json.loads((out / "notes/hrope_axial-nested/seed-0/config.json").read_text())["indexing"] == "nested"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"preset": "small"}, "preset was 'demo'"),
+        ({"window_limits": {"depth": 1}}, r"window_limits\['depth'\] was 12"),
+        ({"per_corpus": {"notes": {"rules": "lines"}}}, r"per_corpus\['notes'\] was"),
+        ({"top_frequencies": [0.5]}, "sweeping"),
+    ],
+)
+def test_a_change_is_no_growth(first, change, message):
+    with pytest.raises(ValueError, match=message):
+        run_study(StudyConfig(out=first, resume=True, **change))
+
+
+def test_a_corpus_that_was_in_memory_must_be_given_again(first, tmp_path):
+    data = {
+        "notes": {split: load_corpus(first.with_name("notes"), split) for split in ("train", "validation")}
+    }
+    run_study(StudyConfig(**SMALL, data=data, out=tmp_path))
+    assert "river" not in (tmp_path / "settings.json").read_text()
+    with pytest.raises(ValueError, match="its data in memory"):
+        run_study(StudyConfig(out=tmp_path, resume=True))
+    assert runs(run_study(StudyConfig(out=tmp_path, resume=True, data=data))).keys() == runs(first).keys()
+
+
+@pytest.mark.parametrize("mode", ["axial", "exact"])
+def test_a_converted_model_s_flat_baseline_is_its_source(first, tokenizer, tmp_path, mode):
+    torch.manual_seed(0)
+    rope = {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}
+    source = LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer), rope_parameters=rope)).eval()
+    for part in convert(source, mode, tokenizer=tokenizer):
+        part.save_pretrained(tmp_path / "converted")
+    settings = {
+        "preset": "demo",
+        "max_steps": 2,
+        "context": 160,
+        "analyses": ["pooled"],
+        "learning_rate": 0.0,
+    }
+    training = {"from_checkpoint": tmp_path / "converted", **({"ramp_to": 0.5} if mode == "axial" else {})}
+    data = {"notes": first.with_name("notes")}
+    out = run_study(StudyConfig(**settings, data=data, out=tmp_path / "out", training=training))
+    layout = {"axial": "axial", "exact": "mixed"}[mode]
+    assert [run.variant for run in load_results(out).runs] == [f"hrope_{layout}", f"rand_{layout}", "flat"]
+    tokens = tokenizer("The river.\n\nA bird walks. The old road.", return_tensors="pt").input_ids
+    flat = AutoModelForCausalLM.from_pretrained(out / "notes/flat/seed-0")
+    torch.testing.assert_close(flat(tokens).logits, source(tokens).logits)
+
+    training = {"from_checkpoint": out / f"notes/hrope_{layout}/seed-0"}
+    with pytest.raises(ValueError, match="trained after its conversion"):
+        run_study(
+            StudyConfig(**settings, data=data, out=tmp_path / "again", training=training, variants=["flat"])
+        )
+
+
+def second_study(first, out, **changes):
+    return str(
+        run_study(
+            StudyConfig(
+                **{**SMALL, "seeds": [1], "data": {"notes": first.with_name("notes")}, **changes}, out=out
+            )
+        )
+    )
+
+
+def test_a_report_pools_the_seeds_of_two_studies(first, tmp_path):
+    second = second_study(first, tmp_path / "second")
+    assert run_command("report", [str(first), second, "--out", str(tmp_path / "both")]) == 0
+    assert runs(tmp_path / "both") == runs(first) | runs(second)
+    pooled = load_results(tmp_path / "both")
+    assert (pooled.seeds, "seeds" in pooled.settings) == ([0, 1], False)
+    assert len(analysis.average(pooled.select("depth")).seed_depths) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seeds": [0]}, "not with two training seeds"),
+        ({"max_steps": 3}, "differs in max_steps: 2 in"),
+        ({"analysis_seed": 1}, "differs in the seed of the sample"),
+        ({"window_limits": {"depth": 1}, "variants": ["flat"]}, "differs in window_limits['depth']"),
+        ({"analyses": ["depth", "pooled"]}, "has other analyses"),
+        ({"max_documents": 12, "variants": ["flat"]}, "differs in its documents"),
+    ],
+)
+def test_a_report_refuses_to_pool_unlike_runs(first, tmp_path, capsys, change, message):
+    second = second_study(first, tmp_path / "second", **change)
+    assert run_command("report", [str(first), second, "--out", str(tmp_path / "both")]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "both").exists()
+
+
+def test_a_report_is_drawn_again_in_place_and_never_over_other_results(first, tmp_path, capsys):
+    out = shutil.copytree(first, tmp_path / "out")
+    before = snapshot(out)
+    assert run_command("report", [str(out), "--out", str(out)]) == 0
+    assert run_command("report", [str(first), "--out", str(out)]) == 1
+    assert "isn't empty" in capsys.readouterr().err
+    assert snapshot(out) == before
