@@ -20,6 +20,7 @@ indexings: null  # [running, nested] trains each variant with a paragraph channe
 top_frequencies: null           # such as [1, 0.5, 0.25], to sweep the paragraph ladder
 
 # Reading
+encoding: null  # detected
 text_column: null
 rules: null                     # prose, lines or code; by default chosen for each corpus
 

@@ -9,10 +9,11 @@ from hrope_hf.core.types import Record
 @dataclass(kw_only=True)
 class TextOptions:
     text_column: str | None = option("the column that holds the text")
+    encoding: str | None = option("the files' encoding, such as cp1252; by default it is detected")
 
     def reading(self) -> Record:
         """These settings as keywords of `load_corpus`."""
-        return {"text_column": self.text_column}
+        return {"text_column": self.text_column, "encoding": self.encoding}
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,7 @@
 """One result as a figure, and results in a notebook."""
 
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hrope_hf.analysis.paragraphs.example import ExampleResult
@@ -8,7 +9,7 @@ from hrope_hf.results.base import Result
 from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.results_file import Results
 
-from .drawing import figure_bytes
+from .drawing import drawing_on, figure_bytes
 from .findings import Findings
 from .page import data_url, render_page
 from .registry import PLOTS
@@ -16,11 +17,26 @@ from .sections.paragraphs.depth import plot_curves
 from .sections.paragraphs.example import text_view
 
 
-def plot(result: Result | Results) -> Figure:
+def plot(result: Result | Results, ax: Axes | None = None) -> Figure:
     """Draw a result, or the compression curves of everything that `load_results` read.
 
     The figure doesn't belong to pyplot: save it with `figure.savefig(path)`, or end a notebook cell with it.
+
+    Args:
+        ax: Draw on these axes, and return their figure. Several panels share the place that `ax` had.
     """
+    if ax is None:
+        return _draw(result)
+    if not isinstance(ax, Axes):
+        raise ValueError(f"ax must be one Matplotlib Axes, not a {type(ax).__name__}.")
+    with drawing_on(ax) as canvas:
+        figure = _draw(result)
+    if figure is not canvas.figure:
+        raise ValueError(f"The plot of a {type(result).__name__} makes its own figure. Leave out ax.")
+    return figure
+
+
+def _draw(result: Result | Results) -> Figure:
     if isinstance(result, Results):
         findings = Findings(result)
         if not findings.averaged(DepthResult):

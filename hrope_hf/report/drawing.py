@@ -2,8 +2,11 @@
 
 import io
 import textwrap
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -33,6 +36,40 @@ class NotebookFigure(Figure):
         return figure_bytes(self, "png")
 
 
+@dataclass
+class Canvas:
+    """The caller's axes, which `panels` uses in place of a new figure."""
+
+    ax: Axes
+    figure: Figure
+    grid: np.ndarray | None = None
+
+    def divide(self, rows: int, columns: int, shared: Style) -> np.ndarray:
+        if rows * columns == 1:
+            self.grid = np.array([[self.ax]])
+        elif place := self.ax.get_subplotspec():
+            self.grid = place.subgridspec(rows, columns).subplots(squeeze=False, **shared)
+            self.ax.remove()
+        else:
+            raise ValueError(
+                f"This figure has {rows * columns} panels. Give an `ax` from `subplots`, to be divided."
+            )
+        return self.grid
+
+
+_CANVAS: ContextVar[Canvas | None] = ContextVar("canvas", default=None)
+
+
+@contextmanager
+def drawing_on(ax: Axes) -> Iterator[Canvas]:
+    canvas = Canvas(ax, cast(Figure, ax.get_figure(root=True)))
+    token = _CANVAS.set(canvas)
+    try:
+        yield canvas
+    finally:
+        _CANVAS.reset(token)
+
+
 def look(index: int) -> Style:
     """The colour and marker of the series numbered `index`, as keywords for `Axes.plot`."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
@@ -47,8 +84,11 @@ def panels(
     rows: int = 1, columns: int = 1, *, width: float = 4.8, height: float = 3.3, **shared: Any
 ) -> tuple[Figure, np.ndarray]:
     """A figure and its styled axes, [rows, columns]. The sizes are one panel's, in inches."""
-    figure = NotebookFigure(figsize=(width * columns, height * rows + 0.3), layout="constrained")
-    grid = figure.subplots(rows, columns, squeeze=False, **shared)
+    if canvas := _CANVAS.get():
+        figure, grid = canvas.figure, canvas.divide(rows, columns, shared)
+    else:
+        figure = NotebookFigure(figsize=(width * columns, height * rows + 0.3), layout="constrained")
+        grid = figure.subplots(rows, columns, squeeze=False, **shared)
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)
         axes.spines[["left", "bottom"]].set_color(MUTED)
@@ -81,10 +121,14 @@ def whole_ticks(axes: Axes) -> None:
 
 def legend(figure: Figure) -> None:
     """One legend above the panels, with each label once."""
-    lines = [line for axes in figure.axes for line in axes.lines]
+    canvas = _CANVAS.get()
+    own = figure.axes if canvas is None or canvas.grid is None else list(canvas.grid.flat)
+    lines = [line for axes in own for line in axes.lines]
     # Matplotlib calls unlabelled lines "_child0" and so on. A user's name may start with "_" too.
     named = {str(line.get_label()): line for line in lines if not str(line.get_label()).startswith("_child")}
-    if named:
+    if named and canvas:
+        own[0].legend(list(named.values()), list(named), frameon=False, fontsize=8)
+    elif named:
         columns = max(1, int(figure.get_figwidth() * 13 / (max(map(len, named)) + 8)))
         figure.legend(
             list(named.values()),

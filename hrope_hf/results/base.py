@@ -9,9 +9,12 @@ from typing import ClassVar, Self, TypeVar, cast
 
 import msgspec
 import numpy as np
+import pandas as pd
 
 from hrope_hf.core.notebooks import Displayable
 from hrope_hf.core.types import Fields, Record
+
+from .frames import tidy
 
 Decoded = TypeVar("Decoded")
 
@@ -27,6 +30,8 @@ class Result(Displayable):
     """
 
     kind: ClassVar[str]
+    # For `to_frame`: the field that holds another's interval or band. An `Estimate` needs no entry.
+    interval_fields: ClassVar[Mapping[str, str]] = {}
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -39,6 +44,10 @@ class Result(Displayable):
     def to_dict(self) -> Record:
         """Everything in the result, per-document sums included, as strict JSON data."""
         return encode(self)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each number: `figure`, keys such as k (`key1`, ...), `value`, `low`, `high`, `reason`."""
+        return tidy(self, self.interval_fields)
 
     @classmethod
     def from_dict(cls, data: Fields) -> Self:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class GapResult(Result):
     """The paired difference a - b between two depths or two effects."""
 
     kind = "gap"
+    interval_fields: ClassVar = {"gap": "interval"}
 
     gap: float | None = None
     interval: Interval | None = None
@@ -45,6 +47,11 @@ class SpreadResult(Result):
     """A model's range of depth across corpora, and the difference from a second model's range."""
 
     kind = "spread"
+    interval_fields: ClassVar = {
+        "spread": "interval",
+        "other_spread": "other_interval",
+        "difference": "difference_interval",
+    }
 
     spread: float | None = None
     interval: Interval | None = None

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -45,6 +46,14 @@ class DepthResult(DocumentResult):
     """The compression curve U(k), its depth and its checks, for one model or averaged over seeds."""
 
     kind = "depth"
+    interval_fields: ClassVar = {
+        "depth": "interval",
+        "curve": "band",
+        "baseline_depths": "baseline_intervals",
+        "vertex_depth": "vertex_interval",
+        "matched_curve": "matched_band",
+        "rebound": "rebound_interval",
+    }
     definition = ("baseline", "min_displacement", "max_displacement")
     setup = ("rotate_by", "group_by")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class EditResult(DocumentResult):
     """The mean change in log attention under a merge or split. Positive means more attention."""
 
     kind = "edit"
+    interval_fields: ClassVar = {"effect": "interval"}
     definition = ("edit",)
     setup = ("level", "method")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import pandas as pd
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
@@ -70,6 +71,20 @@ class Results(Displayable):
             choices = sorted({(run.corpus, run.model) for run in finished})
             raise ValueError(f"Name one corpus and one model. These have a result {name!r}: {choices}.")
         return [run.results[name] for run in runs]
+
+    def to_frame(self) -> pd.DataFrame:
+        """Every run's `Result.to_frame()`, by `corpus`, `model`, `variant`, `seed`, `step`, `analysis`."""
+        of_corpora = [Run(corpus=name, model="", results=one.results) for name, one in self.corpora.items()]
+        places = ("corpus", "model", "variant", "seed", "step")
+        frames = [
+            result.to_frame().assign(**{place: getattr(run, place) for place in places}, analysis=name)
+            for run in (*self.runs, *of_corpora)
+            for name, result in run.results.items()
+        ]
+        frame = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+        keys = sorted(name for name in frame if name.startswith("key"))
+        columns = [*places, "analysis", "figure", *keys, "value", "low", "high", "reason"]
+        return frame.reindex(columns=columns).astype({"seed": "Int64", "step": "Int64"})
 
     def to_dict(self) -> Record:
         return encode(self)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class ShuffleResult(DocumentResult):
     """The paired change in depth under shuffled paragraphs. Negative means that shuffling deepens it."""
 
     kind = "shuffle"
+    interval_fields: ClassVar = {"change": "interval"}
     definition = ("baseline", "min_displacement", "max_displacement", "draws", "seed")
     setup = ("group_by", "permutations")
 

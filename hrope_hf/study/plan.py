@@ -43,7 +43,7 @@ class Job:
 def arms(config: StudyConfig) -> dict[str, Record]:
     """Each model's name, and the fields of `TrainConfig` that set it apart."""
     found: dict[str, Record] = {}
-    for indexing in config.indexings or [None]:
+    for indexing in config.indexings or ["running"]:
         for variant in config.variants or ():
             # This also refuses an indexing that the variant can't take.
             shape = HRopeConfig.from_variant(

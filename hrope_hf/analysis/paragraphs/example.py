@@ -10,15 +10,19 @@ from transformers import BatchEncoding
 
 from hrope_hf.analysis.probes.attention import probing
 from hrope_hf.analysis.registry import register_analysis
+from hrope_hf.analysis.subject.encoder_windows import whole_window
 from hrope_hf.analysis.subject.passages import Passage, read_passages
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.options import check_among
 from hrope_hf.core.types import Checkpoint, Fields
-from hrope_hf.model.segmenter_offsets import token_spans
+from hrope_hf.model.segmenter_offsets import first_visible, token_spans
 from hrope_hf.results.base import Result
 from hrope_hf.results.estimates import describe_estimate
 
+from .edits import EDITS, Edit
 from .interventions import Intervention, Level, level_column
+from .text_edits import token_keys
 
 _SHORTEST_OPENING = 60  # characters
 
@@ -37,6 +41,8 @@ class ExampleResult(Result):
     before: np.ndarray  # float32 [T, T]
     after: np.ndarray
     effect: float | None  # the mean change in log attention from the queries to earlier tokens, sink aside
+    # After a text-level edit. The other fields then cover the tokens that both texts have.
+    edited_text: str | None = None
 
     def describe(self) -> str:
         effect = describe_estimate(self.effect, None, "only the first token comes before them")
@@ -55,9 +61,10 @@ def single_example(
     to: int | None = None,
     level: Level = "paragraph",
     queries: Sequence[int] | None = None,
+    text_edit: Edit | None = None,
     **options: Unpack[Options],
 ) -> ExampleResult:
-    """Relabel some tokens of `text` for an hRoPE model, and keep its attention before and after.
+    """Relabel some tokens of `text`, or edit the text itself, and keep the attention before and after.
 
     Args:
         intervention: The edit, by positions in `tokenizer(text)`. Or leave it out, and use the next three.
@@ -65,11 +72,20 @@ def single_example(
         to: The index that they get; by default that of the paragraph or sentence before theirs.
         level: "paragraph" or "sentence".
         queries: (start, stop) of the tokens whose attention is drawn; by default those that are relabelled.
+        text_edit: For any model: "merge" puts a space for the paragraph separator before `select`, by default
+            the first one, and "split" puts a separator there. A stock model gets a merge unless told.
     """
     _check_text(text)
     with open_subject(checkpoint, [{"text": text}], **options) as subject:
         return measure_example(
-            subject, text=text, intervention=intervention, select=select, to=to, level=level, queries=queries
+            subject,
+            text=text,
+            intervention=intervention,
+            select=select,
+            to=to,
+            level=level,
+            queries=queries,
+            text_edit=text_edit,
         )
 
 
@@ -83,13 +99,19 @@ def measure_example(
     to: int | None = None,
     level: Level = "paragraph",
     queries: Sequence[int] | None = None,
+    text_edit: Edit | None = None,
 ) -> ExampleResult:
     """One text's attention before and after a relabelling.
 
     Without `text`, the example is the first two paragraphs of a window of the corpus.
     """
-    subject.require_coordinates()
     level_column(level)
+    of_coordinates = (intervention, to, level) != (None, None, "paragraph")
+    if text_edit is not None and of_coordinates:
+        raise ValueError("A text-level edit changes no coordinate. Leave out intervention, to and level.")
+    if text_edit is not None or not (subject.is_hrope or of_coordinates):
+        return _edit_text(subject, text, text_edit or "merge", select, queries)
+    subject.require_coordinates()
     if intervention is not None and (select, to, level) != (None, None, "paragraph"):
         raise ValueError("An intervention says what to edit by itself. Leave out select, to and level.")
     text, encoded = _encode(subject, text)
@@ -112,15 +134,77 @@ def measure_example(
             probe(input_ids=ids["input_ids"], coordinates=placed[None])[0].float().cpu()
             for placed in (coordinates, edited)
         )
+    return _result(
+        text,
+        spans,
+        intervention,
+        (start, stop),
+        (coordinates.cpu().numpy(), edited.cpu().numpy()),
+        before,
+        after,
+    )
+
+
+def _edit_text(
+    subject: Subject, text: str | None, edit: Edit, select: str | None, queries: Sequence[int] | None
+) -> ExampleResult:
+    check_among("text_edit", edit, EDITS)
+    text, encoded = _encode(subject, text)
+    spans = token_spans(text, encoded.encodings[0])
+    if select is None and edit == "split":
+        raise ValueError("A text-level split needs select: the words that the new paragraph begins with.")
+    first = _second_unit(encoded, "paragraph")[0] if select is None else _find(text, select, spans)[0]
+    # A token that holds only the space before the words belongs to what came before.
+    first += int(np.argmax(first_visible(text, spans)[first:] >= 0))
+    head, tail = text[: spans[first, 0]].rstrip(), text[spans[first, 0] :].lstrip()
+    opens_paragraph = first > 0 and encoded["paragraph_ids"][first] > encoded["paragraph_ids"][first - 1]
+    if not head or opens_paragraph != (edit == "merge"):
+        place = "at the start of a later paragraph" if edit == "merge" else "inside a paragraph"
+        raise ValueError(f"To {edit} the text there, select words {place}.")
+    gap = " " if edit == "merge" else "\n" if subject.tokenizer.rules == "lines" else "\n\n"
+    edited_text, edited = _encode(subject, head + gap + tail)
+
+    new_keys = token_keys(edited_text, token_spans(edited_text, edited.encodings[0]))
+    shared = [
+        (0, 0),
+        *((at, new_keys[key]) for key, at in token_keys(text, spans).items() if key in new_keys),
+    ]
+    old, new = np.array(shared).T
+    if old[-1] < first:
+        raise ValueError("No token after the edit survives it. Give the paragraph more words.")
+    maps, places = [], []
+    with probing(subject.model) as probe:
+        for encoding, kept in ((encoded, old), (edited, new)):
+            window = whole_window(
+                subject, encoding["input_ids"], encoding["paragraph_ids"], encoding["sentence_ids"]
+            )
+            maps.append(probe(**subject.inputs(window))[0].float().cpu()[kept][:, kept])
+            places.append(np.stack([window.paragraph_ids[kept], window.sentence_ids[kept], kept], axis=1))
+    intervention = getattr(Intervention, edit)(int(np.searchsorted(old, first)))
+    chosen = _choose_queries(queries, intervention, places[0])
+    result = _result(text, spans[old], intervention, chosen, (places[0], places[1]), *maps)
+    return replace(result, edited_text=edited_text)
+
+
+def _result(
+    text: str,
+    spans: np.ndarray,
+    intervention: Intervention,
+    queries: tuple[int, int],
+    coordinates: tuple[np.ndarray, np.ndarray],
+    before: torch.Tensor,
+    after: torch.Tensor,
+) -> ExampleResult:
+    start, stop = queries
     change = after[start:stop, 1:start].log() - before[start:stop, 1:start].log()
     change = change[change.isfinite()]
     ends = np.maximum.accumulate(spans[:, 1]).tolist()
     return ExampleResult(
         tokens=[text[first:last] for first, last in zip([0, *ends], [*ends[:-1], None], strict=False)],
         intervention=intervention,
-        queries=(start, stop),
-        coordinates=coordinates.cpu().numpy(),
-        edited_coordinates=edited.cpu().numpy(),
+        queries=queries,
+        coordinates=coordinates[0],
+        edited_coordinates=coordinates[1],
         before=before.numpy(),
         after=after.numpy(),
         effect=change.double().mean().item() if len(change) else None,

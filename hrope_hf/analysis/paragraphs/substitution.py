@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Unpack
+from typing import ClassVar, Unpack
 
 import numpy as np
 import torch
@@ -45,6 +45,7 @@ class SubstitutionResult(DocumentResult):
     """Loss in nats per predicted token under "true", "periodic", "random" and "constant" paragraph ids."""
 
     kind = "substitution"
+    interval_fields: ClassVar = {"costs": "intervals"}
     setup = ("own",)
 
     own: str = "true"  # the ids that the model is ordinarily given

@@ -114,7 +114,7 @@ def _rewrites(
     for cause, count in sites.skipped.items():
         skipped[cause] += count
     separator = "\n" if subject.tokenizer.rules == "lines" else "\n\n"
-    before = _token_keys(passage.text, spans)
+    before = token_keys(passage.text, spans)
     for site in sites.usable:
         offset = next((int(place) for place in places[site.queries] if place >= 0), None)
         if offset is None:
@@ -123,7 +123,7 @@ def _rewrites(
         gap = " " if edit == "merge" else separator + passage.indent_before(offset)
         edited = passage.with_gap(offset, gap, opens_paragraph=edit == "split")
         after, new_spans = edited.tokenize(subject)
-        queries, keys = _align(site, before, _token_keys(edited.text, new_spans))
+        queries, keys = _align(site, before, token_keys(edited.text, new_spans))
         if np.array_equal(after.input_ids, window.input_ids):
             skipped["unchanged"] += 1
         elif not queries.size or not keys.size:
@@ -140,7 +140,7 @@ def _split_points(passage: Passage, window: Window, places: np.ndarray) -> np.nd
     return np.cumsum(np.where(has_sentences, sentences, words))
 
 
-def _token_keys(text: str, spans: np.ndarray) -> dict[TokenKey, int]:
+def token_keys(text: str, spans: np.ndarray) -> dict[TokenKey, int]:
     """The position of each token that has a visible character, but for the window's first, the sink."""
     seen = np.cumsum([0, *(not character.isspace() for character in text)])
     repeats: Counter[tuple[int, int]] = Counter()

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Unpack
+from typing import ClassVar, Unpack
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class CurvatureResult(Result):
     """How tokens' paths through the layers bend, against random directions and an untrained copy."""
 
     kind = "curvature"
+    interval_fields: ClassVar = dict.fromkeys((*FIGURES, "null_length_to_chord"), "intervals")
 
     flat_share: float | None  # of the turning angles, under 80°; None if every step has zero length
     sharp_share: float | None  # over 100°

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Unpack, cast
+from typing import ClassVar, Unpack, cast
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -31,6 +31,8 @@ ROW = level_column("paragraph")
 class Silenced:
     """The compression curve while some pairs ignore the paragraph coordinate."""
 
+    interval_fields: ClassVar = {"part": "part_band"}
+
     pairs: list[int]
     frequency: float | None  # radians per paragraph; None for several pairs
     curve: dict[int, float]
@@ -46,6 +48,7 @@ class FrequencyResult(Result):
     """Each paragraph pair's part in the compression curve."""
 
     kind = "frequencies"
+    interval_fields: ClassVar = {"curve": "band"}
 
     curve: dict[int, float]  # with nothing silenced
     band: dict[int, Interval]

@@ -34,7 +34,7 @@ def any_windows(subject: Subject, index: int) -> list[Window]:
     ):
         tokens, *levels = (encoding[name][starts[number] : starts[number] + room] for name in _IDS)
         padded = (np.pad(np.subtract(ids, ids[0]), (len(prefix), len(suffix)), "edge") for ids in levels)
-        windows.append(_window(subject, prefix + tokens + suffix, *padded))
+        windows.append(whole_window(subject, prefix + tokens + suffix, *padded))
     return windows
 
 
@@ -46,7 +46,7 @@ def text_window(subject: Subject, text: str) -> tuple[Window, np.ndarray]:
             f"The text that begins {text[:30]!r} has {len(encoding['input_ids'])} tokens, and the context is "
             f"{token_limit(subject)}. Shorten it, or raise the context."
         )
-    return _window(subject, *(encoding[name] for name in _IDS)), np.array(encoding["offset_mapping"])
+    return whole_window(subject, *(encoding[name] for name in _IDS)), np.array(encoding["offset_mapping"])
 
 
 def token_limit(subject: Subject) -> int:
@@ -64,7 +64,9 @@ def ordinary_tokens(subject: Subject, window: Window) -> np.ndarray:
     return ordinary
 
 
-def _window(subject: Subject, tokens: Sequence[int], paragraphs: ArrayLike, sentences: ArrayLike) -> Window:
+def whole_window(
+    subject: Subject, tokens: Sequence[int], paragraphs: ArrayLike, sentences: ArrayLike
+) -> Window:
     vocabulary = subject.model.config.get_text_config().vocab_size
     if max(tokens, default=0) >= vocabulary:
         raise ValueError(

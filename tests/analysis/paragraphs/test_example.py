@@ -58,3 +58,43 @@ def test_the_default_edit_is_a_merge_of_the_first_two_paragraphs(tokenizer):
 def test_mistakes_are_explained(tokenizer, text, options, message):
     with pytest.raises(ValueError, match=message):
         single_example(tiny_model(tokenizer), text, tokenizer=tokenizer, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "rewritten", "last_query"),
+    [
+        ({}, TEXT.replace("\n\n", " ", 1), "A light."),
+        ({"text_edit": "merge", "select": "Green"}, TEXT.replace("\n\nGreen", " Green"), "house."),
+        ({"text_edit": "split", "select": "A light"}, TEXT.replace(" A light", "\n\nA light"), "light."),
+    ],
+)
+def test_a_stock_model_gets_a_text_level_edit(stock, tokenizer, options, rewritten, last_query):
+    model = stock("llama")
+    result = single_example(model, TEXT, tokenizer=tokenizer, **options)
+    assert (result.edited_text, "".join(result.tokens)) == (rewritten, TEXT)
+    assert "".join(result.tokens[: result.queries[1]]).endswith(last_query)
+    spelled = []
+    for text, places, attention in (
+        (TEXT, result.coordinates, result.before),
+        (rewritten, result.edited_coordinates, result.after),
+    ):
+        input_ids, kept = torch.tensor([tokenizer(text)["input_ids"]]), places[:, 2]
+        expected = eager_attention(model, input_ids=input_ids).mean((0, 1, 2)).numpy()
+        np.testing.assert_allclose(attention, expected[np.ix_(kept, kept)], atol=1e-6)
+        spelled.append([tokenizer.decode([token]).strip() for token in input_ids[0, kept]])
+    assert spelled[0] == spelled[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"text_edit": "split"}, "needs select"),
+        ({"text_edit": "split", "select": "Green"}, "inside a paragraph"),
+        ({"select": "A light"}, "start of a later paragraph"),
+        ({"text_edit": "merge", "to": 1}, "changes no coordinate"),
+        ({"to": 1}, "only token positions"),
+    ],
+)
+def test_a_text_level_edit_that_makes_no_sense_is_refused(stock, tokenizer, options, message):
+    with pytest.raises(ValueError, match=message):
+        single_example(stock("llama"), TEXT, tokenizer=tokenizer, **options)

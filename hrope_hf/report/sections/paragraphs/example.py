@@ -100,6 +100,11 @@ def plot_example(result: ExampleResult) -> Figure:
 
 
 def _edit_in_words(result: ExampleResult) -> str:
+    if result.edited_text is not None:
+        return (
+            f"The edit: a text-level {result.intervention.steps[0].action}, which changes tokens too. "
+            f"Those that both texts have are shown. Measured: {result.describe()}."
+        )
     steps = [
         f"{step.action} the {step.level} of tokens {step.start} to {(step.stop or len(result.tokens)) - 1}"
         + {"relabel": f" as {step.value}", "shift": f" by {step.value}"}.get(step.action, "")
