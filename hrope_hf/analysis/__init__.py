@@ -9,6 +9,7 @@ from hrope_hf.results.results_file import CorpusRecord, Results, Run, load_resul
 from hrope_hf.results.shuffle import ShuffleResult
 from hrope_hf.results.summary import Comparison, Summary, summarize
 
+from .benefit.loss import LossResult, held_out_loss
 from .errors import NotApplicable
 from .paragraphs.corpus_statistics import StatisticsResult, corpus_statistics
 from .paragraphs.depth import compression_depth
@@ -44,6 +45,7 @@ __all__ = [
     "ExampleResult",
     "GapResult",
     "Intervention",
+    "LossResult",
     "NotApplicable",
     "PooledResult",
     "Result",
@@ -69,6 +71,7 @@ __all__ = [
     "estimate_depth",
     "fake_merge",
     "fake_split",
+    "held_out_loss",
     "landscape",
     "load_results",
     "mean_attention",

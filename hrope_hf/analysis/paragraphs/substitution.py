@@ -8,8 +8,8 @@ from typing import ClassVar, Unpack
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
 
+from hrope_hf.analysis.benefit.token_losses import scored_positions, token_losses
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
@@ -37,7 +37,6 @@ from hrope_hf.results.seeds import DocumentResult
 # The model's paragraph sources, by what a result calls them.
 SOURCES = {"true": "text"} | {name: name for name in sorted(variants.SOURCES) if name != "text"}
 IDS = (*SOURCES, "constant")
-LOGITS_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -147,9 +146,7 @@ def measure_substitution(subject: Subject) -> SubstitutionResult:
         for window in subject.windows(index):
             # Without a channel the four passes would be the same pass.
             nats += [_nats(subject, window, config, ids) for ids in (IDS if has_channel else IDS[:1])]
-            tokens += len(window.input_ids) - 1
-        if not np.isfinite(nats).all():
-            raise ValueError("The model's loss is not finite. Check its weights, or use dtype float32.")
+            tokens += len(scored_positions(window))
         return {"nats": nats, "tokens": np.array([tokens])}
 
     documents = subject.sweep("substitute", measure).documents
@@ -180,7 +177,7 @@ def _mean_paragraph_tokens(subject: Subject) -> float:
 
 
 def _nats(subject: Subject, window: Window, config: HRopeConfig, ids: str) -> float:
-    """The window's summed loss. The head runs on a few rows at a time, so no [T, vocab] tensor is made."""
+    """The window's summed loss."""
     tokens = window.input_ids[None]
     positions = np.arange(tokens.shape[1])[None]
     chunk = Chunk(tokens, positions >= 0, positions, window.paragraph_ids[None], window.sentence_ids[None])
@@ -191,10 +188,5 @@ def _nats(subject: Subject, window: Window, config: HRopeConfig, ids: str) -> fl
     input_ids, placed = (
         torch.as_tensor(array, device=subject.model.device) for array in (tokens, coordinates)
     )
-    states = subject.backbone(input_ids=input_ids, coordinates=placed, use_cache=False)[0][0, :-1]
-    head = subject.model.get_output_embeddings()
-    rows = max(1, LOGITS_AT_ONCE // config.vocab_size)
-    return math.fsum(
-        cross_entropy(head(part).float(), targets, reduction="none").cpu().double().sum().item()
-        for part, targets in zip(states.split(rows), input_ids[0, 1:].split(rows), strict=True)
-    )
+    inputs = {"input_ids": input_ids, "coordinates": placed}
+    return math.fsum(token_losses(subject.model, inputs, scored_positions(window)))

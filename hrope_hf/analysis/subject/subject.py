@@ -130,12 +130,31 @@ class Subject:
                 'rules="lines" (--rules lines) if each line is one, or raise the context.'
             )
 
+    def require_length(self, context: int) -> None:
+        """Raise `NotApplicable` unless the model can place that many tokens, trained on them or not."""
+        config, limit = self.model.config.get_text_config(), context_limit(self.model.config)
+        unbounded = getattr(config, "rope_parameters", None) or getattr(config, "alibi", False)
+        if limit and context > limit and not unbounded:
+            raise NotApplicable(
+                f"{type(self.model).__name__} has a fixed table of {limit} positions, so it can't read "
+                f"{context} tokens. Use a context of at most {limit}, or a rotary model such as Llama."
+            )
+
+    def reach(self, times: int) -> int:
+        """The context of an analysis with the option `reach`."""
+        if not isinstance(times, int) or times < 1:
+            raise ValueError(f"reach is {times!r}. Give a whole number of contexts, 1 or more.")
+        return times * self.context
+
     def seed_of(self, index: int) -> tuple[int, int]:
         return document_seed(self.settings.seed, self.keys[index])
 
-    def windows(self, index: int) -> list[Window]:
+    def window_rows(self, index: int, context: int | None = None) -> list[Record]:
+        return list(iter_windows([self.documents[index]], self.tokenizer, context or self.context))
+
+    def windows(self, index: int, context: int | None = None) -> list[Window]:
         """The windows of `documents[index]`; a seeded sample of them under `max_windows_per_document`."""
-        rows = list(iter_windows([self.documents[index]], self.tokenizer, self.context))
+        rows = self.window_rows(index, context)
         windows = [
             Window(
                 input_ids=np.array(rows[number]["input_ids"]),
@@ -224,9 +243,17 @@ class Subject:
 
 @contextmanager
 def open_subject(
-    checkpoint: Checkpoint, corpus: Source, *, needs: Needs = "backbone", **options: Unpack[Options]
+    checkpoint: Checkpoint,
+    corpus: Source,
+    *,
+    needs: Needs = "backbone",
+    past_limit: bool = False,
+    **options: Unpack[Options],
 ) -> Iterator[Subject]:
-    """Load what an analysis needs. Inside, the model is in eval mode without gradients; after, as it was."""
+    """Load what an analysis needs. Inside, the model is in eval mode without gradients; after, as it was.
+
+    With `past_limit`, the context may be longer than the model was trained on.
+    """
     refuse_unknown(options, [field.name for field in fields(Settings)], "An analysis")
     settings = Settings(**options)
     documents, split = select_documents(corpus, settings)
@@ -234,7 +261,7 @@ def open_subject(
     model = open_model(checkpoint, device=settings.device, dtype=settings.dtype, **hub)
     subject = Subject(
         model=model,
-        context=_choose_context(settings.context, context_limit(model.config)),
+        context=_choose_context(settings.context, context_limit(model.config), past_limit),
         source_tokenizer=open_tokenizer(settings.tokenizer, checkpoint, model, **hub),
         documents=documents,
         source=public_name(corpus) if isinstance(corpus, str | os.PathLike) else None,
@@ -243,12 +270,16 @@ def open_subject(
     )
     with evaluating(model):
         subject.require(needs)
+        subject.require_length(subject.context)
         yield subject
 
 
-def _choose_context(context: int | None, limit: int | None) -> int:
+def _choose_context(context: int | None, limit: int | None, past_limit: bool) -> int:
     if context is None:
         return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
-    if limit and context > limit:
-        raise ValueError(f"The context of {context} tokens is longer than the model's {limit}. Lower it.")
+    if limit and context > limit and not past_limit:
+        raise ValueError(
+            f"The context of {context} tokens is longer than the model's {limit}. Lower it. Loss and recall "
+            "read further with their option `reach`."
+        )
     return context

@@ -5,6 +5,7 @@ from support import SHAPE, special_ids, tiny_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from hrope_hf.analysis import Result, average, substitute
+from hrope_hf.analysis.benefit import token_losses
 from hrope_hf.analysis.paragraphs import substitution
 from hrope_hf.data import iter_windows
 
@@ -33,10 +34,10 @@ def reference_losses(model, tokenizer, texts):
     ("variant", "indexing", "own"), [("hrope_axial", "running", "true"), ("rand_axial", "nested", "random")]
 )
 def test_losses_equal_the_models_own(tokenizer, documents, monkeypatch, variant, indexing, own):
-    monkeypatch.setattr(substitution, "LOGITS_AT_ONCE", 20 * len(tokenizer))
+    monkeypatch.setattr(token_losses, "ROWS_AT_ONCE", 20)
     model = tiny_model(tokenizer, variant, indexing=indexing)
     rows = []
-    hook = model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits)))
+    hook = model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(logits.shape[1]))
     result = substitute(model, documents[:10], tokenizer=tokenizer, **QUIET)
     hook.remove()
     assert max(rows) == 20

@@ -1,0 +1,152 @@
+"""What held-out loss and recall share: nats by document and cell, their means, and when two may be paired."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from hrope_hf.analysis.subject.sampling import Window
+from hrope_hf.analysis.subject.sweeps import Sweep
+from hrope_hf.results.effects import SiteSums, effect_sample
+from hrope_hf.results.estimates import Estimate
+from hrope_hf.results.intervals import (
+    DOCUMENTS_ONLY,
+    DRAWS,
+    MIN_DOCUMENTS,
+    Interval,
+    draw_weights,
+    mean_and_interval,
+    uncertainty,
+)
+from hrope_hf.results.pairs import document_key
+from hrope_hf.results.seeds import DocumentResult, Samples
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class LossSums:
+    """One model's loss in each cell of each document. The result says what the cells are."""
+
+    documents: np.ndarray  # their keys, in order
+    windows: str  # a hash of the tokens that the model read
+    nats: np.ndarray  # float64 [documents, rows, columns]
+    tokens: np.ndarray  # int64, likewise
+    bytes: np.ndarray | None = None  # int64, likewise
+
+    @classmethod
+    def of(cls, sweep: Sweep) -> Self:
+        """From records with "nats", "tokens" and `windows_key`'s "windows"."""
+        records = sweep.records
+        return cls(
+            documents=np.array(sorted(sweep.documents), np.int64),
+            windows=str(document_key(*(record["windows"][0] for record in records))),
+            nats=np.stack([record["nats"] for record in records]),
+            tokens=np.stack([record["tokens"] for record in records]).astype(np.int64),
+        )
+
+    def within(self, cells: np.ndarray) -> Self:
+        """With nothing outside `cells`, a mask that broadcasts to [rows, columns]."""
+        sizes = None if self.bytes is None else self.bytes * cells
+        return replace(self, nats=self.nats * cells, tokens=self.tokens * cells, bytes=sizes)
+
+    def per_token(self, *cells: int | slice) -> SiteSums:
+        return self._ratio(self.nats, self.tokens, cells)
+
+    def per_byte(self, *cells: int | slice) -> SiteSums:
+        assert self.bytes is not None
+        return self._ratio(self.nats / np.log(2), self.bytes, cells)
+
+    def _ratio(self, above: np.ndarray, below: np.ndarray, cells: tuple[int | slice, ...]) -> SiteSums:
+        sums, counts = (array[:, *cells].reshape(len(array), -1).sum(1) for array in (above, below))
+        return SiteSums(documents=self.documents, sums=sums, counts=counts)
+
+
+def windows_key(windows: Sequence[Window]) -> np.ndarray:
+    return np.array([document_key(*(window.input_ids.tolist() for window in windows))])
+
+
+def estimate(seeds: Sequence[SiteSums], weights: np.ndarray) -> Estimate:
+    """The mean over seeds, with an interval where enough documents have a token."""
+    documents = min(np.count_nonzero(sums.counts) for sums in seeds)
+    if not documents:
+        return Estimate(reason="no token was scored there")
+    value, bounds = mean_and_interval(effect_sample(seeds, weights))
+    if documents < MIN_DOCUMENTS:
+        return Estimate(
+            value, reason=f"{documents} documents were scored, and an interval needs {MIN_DOCUMENTS}"
+        )
+    return Estimate(value, bounds)
+
+
+def describe_loss(value: float | None, interval: Interval | None, reason: str | None = None) -> str:
+    if value is None:
+        return f"not measured: {reason}"
+    return f"{value:.3f}" + (f" [{interval[0]:.3f}, {interval[1]:.3f}]" if interval else "")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ScoredResult(DocumentResult):
+    """A mean loss over chosen tokens. `compare(a, b)` is negative where a's is the lower."""
+
+    # What to do about two results of unlike tokens.
+    remedy: ClassVar[str] = "Measure them with one tokenizer, max_windows_per_document and seed."
+
+    loss: float | None = None
+    interval: Interval | None = None
+    reason: str | None = None  # why there is no interval, or no loss
+    uncertainty: str = DOCUMENTS_ONLY
+    seed_losses: tuple[float, ...] = ()
+    context: int
+    trained_length: int | None = None  # None where the model states none
+    tokens: int = 0
+    documents: int = 0  # those with a scored token
+    draws: int = DRAWS
+    seed: int = 0
+    sums: tuple[LossSums, ...] = ()  # for each seed
+
+    def document_keys(self) -> list[np.ndarray]:
+        return [sums.documents for sums in self.sums]
+
+    @classmethod
+    def mean_of(cls, seeds: Sequence[Self]) -> Self:
+        cls._check_tokens(seeds)
+        return seeds[0].from_sums([sums for result in seeds for sums in result.sums])
+
+    @classmethod
+    def samples_of(cls, models: Sequence[Sequence[Self]], draws: int, seed: int | Sequence[int]) -> Samples:
+        cls._check_tokens([result for seeds in models for result in seeds])
+        weights = draw_weights(len(models[0][0].sums[0].documents), draws, seed)
+        figures = ([result._figure(sums) for result in seeds for sums in result.sums] for seeds in models)
+        return Samples([effect_sample(seeds, weights) for seeds in figures])
+
+    def from_sums(self, seeds: Sequence[LossSums]) -> Self:
+        """This result with every figure worked out from one model's sums, or from those of several seeds."""
+        weights = draw_weights(len(seeds[0].documents), self.draws, self.seed).astype(np.float64)
+        figures = [self._figure(sums) for sums in seeds]
+        whole = estimate(figures, weights)
+        return replace(
+            self,
+            loss=whole.value,
+            interval=whole.interval,
+            reason=whole.reason,
+            uncertainty=uncertainty(len(seeds)),
+            seed_losses=tuple(float(f.sums.sum() / f.counts.sum()) for f in figures if f.counts.any()),
+            tokens=int(seeds[0].tokens.sum()),
+            documents=int(np.count_nonzero(figures[0].counts)),
+            sums=tuple(seeds),
+        )._with_details(weights)
+
+    def _figure(self, sums: LossSums, *cells: int | slice) -> SiteSums:
+        """The sums behind `loss`."""
+        raise NotImplementedError
+
+    def _with_details(self, weights: np.ndarray) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def _check_tokens(cls, results: Sequence[Self]) -> None:
+        scored = {(sums.windows, sums.tokens.sum((1, 2)).tobytes()) for one in results for sums in one.sums}
+        if len(scored) > 1:
+            raise ValueError(
+                f"These results were scored on different tokens, so they can't be paired. {cls.remedy}"
+            )

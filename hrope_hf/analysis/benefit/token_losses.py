@@ -1,0 +1,62 @@
+"""The loss on a window's tokens, from the model's own logits, a few rows at a time."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel
+
+from hrope_hf.analysis.errors import NotApplicable
+from hrope_hf.analysis.subject.sampling import Window
+
+ROWS_AT_ONCE = 128
+
+
+def scored_positions(window: Window) -> np.ndarray:
+    """The tokens that a held-out loss counts: all but the first, which nothing predicts."""
+    return np.arange(1, len(window.input_ids))
+
+
+def token_losses(
+    model: PreTrainedModel, inputs: Mapping[str, torch.Tensor], positions: np.ndarray
+) -> np.ndarray:
+    """The nats of the tokens at `positions` of one window, float64.
+
+    Many models scale or cap their logits, so each block of rows goes through the model's own forward pass.
+    The decoder runs once, and no [T, vocab] tensor is made.
+    """
+    tokens, losses = inputs["input_ids"][0], []
+    with _computed_once(model.base_model.get_decoder()):
+        for block in torch.as_tensor(positions, device=tokens.device).split(ROWS_AT_ONCE):
+            with _given_rows(model.get_output_embeddings(), block - 1):
+                logits = model(**inputs, use_cache=False)[0][0]
+            if len(logits) != len(block):
+                raise NotApplicable(
+                    f"{type(model).__name__} doesn't make its logits with `get_output_embeddings()`, so its "
+                    "loss can't be taken in blocks. Make that method return the module that does."
+                )
+            losses.append(cross_entropy(logits.float(), tokens[block].to(logits.device), reduction="none"))
+    nats = torch.cat(losses).cpu().double().numpy()
+    if not np.isfinite(nats).all():
+        raise ValueError("The model's loss is not finite. Check its weights, or use dtype float32.")
+    return nats
+
+
+@contextmanager
+def _computed_once(module: torch.nn.Module) -> Iterator[None]:
+    forward, outputs = module.forward, list[object]()
+
+    def first_output(*args: object, **kwargs: object) -> object:
+        if not outputs:
+            outputs.append(forward(*args, **kwargs))
+        return outputs[0]
+
+    with patch.object(module, "forward", first_output):
+        yield
+
+
+def _given_rows(head: torch.nn.Module, rows: torch.Tensor) -> torch.utils.hooks.RemovableHandle:
+    return head.register_forward_pre_hook(lambda _, args: (args[0][:, rows.to(args[0].device)], *args[1:]))
