@@ -13,6 +13,7 @@ import datasets
 
 from hrope_hf.core.types import Fields, StrPath
 
+from .cross_references import CROSS_REFERENCES, DOCUMENTS, cross_references
 from .documents import Document, Notes, ReadOptions
 from .folder_files import about_the_data, list_folder, list_stdlib
 from .hub_datasets import HUB_ID, HUB_PREFIX, open_hub_dataset
@@ -45,6 +46,8 @@ def open_source(source: Source, options: ReadOptions) -> OpenSource:
     options = replace(options, config=config)
     if location == STDLIB:
         return _open_files(STDLIB, list_stdlib(), options, find_splits=False)
+    if location == CROSS_REFERENCES and config is None:
+        return _open_objects({split: cross_references(split) for split in DOCUMENTS}, location, options)
     path = Path(location).expanduser()
     if location and _exists(path):
         return _open_path(path, options)
@@ -57,9 +60,9 @@ def open_source(source: Source, options: ReadOptions) -> OpenSource:
             splits = open_hub_dataset(hub["repo_id"], hub["revision"], config, options.streaming)
             return replace(_open_objects(splits, hub[0], options), is_remote=options.streaming)
     raise FileNotFoundError(
-        f"No such file or folder: {location!r:.200}. A source is a path, a glob, {STDLIB!r}, or a Hub "
-        f"dataset as OWNER/NAME ({HUB_PREFIX}OWNER/NAME if it looks like a path). In Python, pass "
-        "texts in a list."
+        f"No such file or folder: {location!r:.200}. A source is a path, a glob, {STDLIB!r}, "
+        f"{CROSS_REFERENCES!r}, or a Hub dataset as OWNER/NAME ({HUB_PREFIX}OWNER/NAME if it looks like "
+        "a path). In Python, pass texts in a list."
     )
 
 
