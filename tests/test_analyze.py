@@ -99,6 +99,16 @@ def test_an_interrupted_analysis_resumes_unless_something_changed(config, tokeni
     assert not (config.out / "unfinished").exists()
 
 
+@pytest.mark.filterwarnings("ignore::hrope_hf.data.CorpusWarning")
+def test_a_datasets_revision_is_recorded_and_its_copies_are_said(config, monkeypatch, capsys):
+    splits = {"train": TEXTS[:3], "validation": TEXTS}
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, revision, **__: {"refs/pr/3": splits}[revision])
+    source = "org/set@refs/pr/3:en"
+    out = run_analysis(dataclasses.replace(config, checkpoints=config.checkpoints[:1], data=source))
+    assert [corpus.source for corpus in load_results(out).corpora.values()] == [source]
+    assert "also in the train split: 3" in capsys.readouterr().out
+
+
 def test_each_step_is_measured_in_order(config, tokenizer):
     run = config.checkpoints[0]
     for step in (10, 2):

@@ -64,7 +64,10 @@ def load_corpus(
         encoding: That of local files, such as "cp1252". By default chardet finds each file's.
     """
     opened = open_source(source, ReadOptions(text_column, config, streaming, encoding))
-    return _load(opened, split, max_documents)
+    corpus = _load(opened, split, max_documents)
+    if isinstance(source, Dataset) and source.info.description.startswith(NOTES_PREFIX):
+        corpus.info.description = source.info.description  # a second reading mustn't say "none skipped"
+    return corpus
 
 
 def load_held_out(

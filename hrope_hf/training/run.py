@@ -15,6 +15,7 @@ from hrope_hf.core.folders import Plan, claim_folder
 from hrope_hf.core.safe_writes import read_json, write_json
 from hrope_hf.core.types import Fields, Record, TokenizerSource
 from hrope_hf.data import corpus_hash, describe_corpus, make_windows, measure_density
+from hrope_hf.data.corpus import count_copies
 from hrope_hf.model.rotary import initial_momenta
 from hrope_hf.model.variants import PARAGRAPH_ROW
 
@@ -66,6 +67,8 @@ def train(config: TrainConfig) -> Path:
         )
     density = measure_density(windows)
     say(describe_corpus(documents, tokenizer.rules, density))
+    if copies := count_copies(held_out, documents):
+        say(f"{copies:,} of {len(held_out):,} held-out documents are also training text.")
     model = make_model(config, tokenizer, density.mean_paragraph_tokens)
     # A model of the user's own boundaries stays unbound, so that a tool that drops the ids fails.
     own_structure = not {"paragraph_starts", "sentence_starts"}.isdisjoint(documents.column_names)
@@ -119,6 +122,7 @@ def train(config: TrainConfig) -> Path:
         "own_structure": own_structure,
         "parameters": model.num_parameters(),
         "documents": len(documents),
+        "held_out_copies": copies,
         "windows": len(windows),
         "density": {name: _finite(value) for name, value in vars(density).items()},
         "epochs": epochs,

@@ -65,6 +65,15 @@ def test_variants_are_matched_in_weights_schedule_and_data_order(run, monkeypatc
     assert len({record(folder)["held_out_loss"] for folder in folders}) == len(VARIANTS)
 
 
+@pytest.mark.filterwarnings("ignore::hrope_hf.data.CorpusWarning")
+def test_a_datasets_revision_and_its_copies_across_splits_are_recorded(run, documents, monkeypatch, capsys):
+    splits = {"train": documents[:10], "validation": documents[8:13]}
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, revision, **__: {"v1": splits}[revision])
+    saved = record(run(data="org/set@v1", max_steps=1))
+    assert (saved["settings"]["data"], saved["held_out_copies"]) == ("org/set@v1", 2)
+    assert "2 of 5 held-out documents are also training text" in capsys.readouterr().out
+
+
 def test_the_model_learns_and_its_held_out_loss_weighs_tokens_equally(run, documents):
     folder = run(max_steps=40, learning_rate=1e-2, variant="rand_axial")
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)

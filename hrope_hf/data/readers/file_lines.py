@@ -17,6 +17,8 @@ from hrope_hf.data.documents import BYTE_ORDER_MARK, MAX_DOCUMENT_CHARACTERS, No
 
 COMPRESSIONS = (".gz", ".xz", ".bz2", ".zst")
 _BLOCK_BYTES = 1 << 16
+# chardet scores no more than this. A stray byte beyond it is refused, and doesn't change the guess.
+_SAMPLE_BYTES = 1 << 14
 _LEAD_IN_BYTES = 16  # a whole number of UTF-32's units
 # Besides the high bytes: the zeros of UTF-16 and UTF-32, and ISO-2022's shift.
 _BEYOND_ASCII = re.compile(rb"[\0\x80-\xff]|\x1b\$")
@@ -55,7 +57,7 @@ def read_pieces(file: File) -> Iterator[str]:
         for text in chain(_decode(file), [None]):
             for piece in io.StringIO(line_ends.decode(text or "", final=text is None), newline=""):
                 if "\0" in piece:
-                    raise _not_text(f"{file.path}, line {line}")
+                    raise _not_text(f"{file.path}, line {line}: a NUL byte")
                 yield piece.removeprefix(BYTE_ORDER_MARK) if line == 1 else piece
                 line += piece.endswith(("\n", "\r"))
     except UnicodeError as error:
@@ -86,8 +88,9 @@ def _decode(file: File) -> Iterator[str]:
     blocks, encoding, block = read_blocks(file.path), file.options.encoding, b""
     if encoding is None:
         for block in blocks:
+            is_plain = block.isascii() and b"\0" not in block and b"\x1b" not in block  # for speed
             # The second half of ISO-2022's shift may lie in the next block.
-            if found := _BEYOND_ASCII.search(block + b"$"):
+            if not is_plain and (found := _BEYOND_ASCII.search(block + b"$")):
                 break
             yield block.decode("ascii")
         else:
@@ -95,13 +98,13 @@ def _decode(file: File) -> Iterator[str]:
         block += next(blocks, b"")
         start = found.start() // _LEAD_IN_BYTES * _LEAD_IN_BYTES
         sample = b"".join(filter(_BEYOND_ASCII.search, block[start:].splitlines(keepends=True)))
-        encoding = chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"]
-        if encoding is None:
-            raise _not_text(str(file.path))
+        guess = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, prefer_superset=True, compat_names=False)
+        if (encoding := guess["encoding"]) is None:
+            raise _not_text(f"{file.path}: NUL bytes or other binary data")
         if not encoding.startswith("utf"):
             file.notes.add(f"files whose encoding was guessed as {encoding}", file.name)
     yield from codecs.iterdecode(chain([block], blocks), encoding)
 
 
-def _not_text(place: str) -> ValueError:
-    return ValueError(f"{place}: this is not a text file. Save it as text, or {_ENCODING_ADVICE}.")
+def _not_text(cause: str) -> ValueError:
+    return ValueError(f"{cause}, so this is not a text file. Save it as text, or {_ENCODING_ADVICE}.")
