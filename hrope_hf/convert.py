@@ -2,22 +2,25 @@
 
 import copy
 import math
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import torch
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, snapshot_download
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from .core.checkpoints import load_config, load_model
 from .core.options import check_among
 from .core.public_names import public_name
-from .core.types import Checkpoint, DType, TokenizerSource
+from .core.types import Checkpoint, DType, Record, TokenizerSource
 from .model.configuration_hrope import Conversion
 from .model.modeling_hrope import FAMILIES
 from .model.rotary import HRopeRotary
 from .model.segmenter_rules import Rules
+from .model.source_license import FILES, is_license_name
 from .model.tokenization_hrope import HRopeTokenizer
 from .model.variants import ParagraphSource
 
@@ -30,6 +33,7 @@ DEFAULT_UNIT_TOKENS = (120.0, 25.0)
 DENSITY_DOCUMENTS = 1000
 CONTEXT = 1024
 LICENSE_KEYS = ("license", "license_name", "license_link")
+LICENSE_WORDS = ("licen", "notice", "copying", "policy", "terms")
 
 
 def convert(
@@ -134,13 +138,43 @@ def _measure(
     return tokenizer, (density.mean_paragraph_tokens, density.mean_sentence_tokens)
 
 
-def _source_metadata(name: str, revision: str | None) -> dict[str, str]:
+def _source_metadata(name: str, revision: str | None) -> Record:
     """The source's Hub name and licence, for the model card of anything made from it."""
     if not name:
         return {}
-    metadata = {} if public_name(name) != name or Path(name).exists() else {"base_model": name}
-    try:
+    metadata: Record = {} if public_name(name) != name or Path(name).exists() else {"base_model": name}
+    # With no readable card, the new card says that the licence is unknown.
+    with suppress(OSError, ValueError):
         card = ModelCard.load(cached_file(name, "README.md", revision=revision)).data.to_dict()
-    except (OSError, ValueError):
-        return metadata  # With no readable card, the new card says that the licence is unknown.
-    return {**metadata, **{key: card[key] for key in LICENSE_KEYS if card.get(key)}}
+        metadata |= {key: card[key] for key in LICENSE_KEYS if card.get(key)}
+    link = str(metadata.get("license_link", ""))
+    if files := _license_files(name, revision, Path(link).name):
+        metadata[FILES] = files
+        if metadata.get("license") == "other":
+            # The Hub takes these two names for a link to a file of the repository.
+            for file in sorted(files.keys() & {"LICENSE", "LICENSE.md"}):
+                metadata.setdefault("license_link", file)
+    elif metadata.get("license") == "other" and "://" not in link:
+        warnings.warn(
+            f"{name} has a licence of its own, but no licence file was found, so the converted model lacks "
+            "one. Add it before you share the model.",
+            stacklevel=3,
+        )
+    return metadata
+
+
+def _license_files(name: str, revision: str | None, linked: str) -> dict[str, str]:
+    """The files that a licence may ask to be passed on, with the one that the card links to."""
+    words = ["".join(f"[{letter}{letter.upper()}]" for letter in word) for word in LICENSE_WORDS]
+    patterns = [*(f"*{word}*" for word in words), *filter(None, [linked])]
+    folder = Path(name)
+    if not folder.is_dir():
+        # Without a connection, the cache serves what it has.
+        with suppress(OSError, ValueError):
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        try:
+            folder = Path(cached_file(name, "config.json", revision=revision)).parent
+        except OSError:
+            return {}  # A live model, whose folder is gone.
+    found = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+    return {path.name: path.read_bytes().decode("latin-1") for path in found if is_license_name(path.name)}

@@ -3,22 +3,21 @@
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import get_token
 from huggingface_hub.utils import validate_repo_id
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import AutoTokenizer
 
 from .analysis import Run, load_results
-from .core.checkpoints import load_adapter, load_hrope_config, load_model
-from .core.folders import claim_folder
-from .core.types import StrPath
+from .core.checkpoints import load_adapter, load_hrope_config, load_model, saved_head
+from .core.folders import claimed
 from .model.configuration_hrope import HRopeConfig
 from .report.model_card import RECORD_FILES, model_card
+from .training.uploads import open_repository, upload
 
-# What an earlier push may have left, that would be taken for part of the new model. The history keeps it.
-STALE_FILES = ["adapter_*", "model*.safetensors*", *RECORD_FILES]
 UNPUBLISHED = "**These weights are not on the Hub.** This card was generated from a local run."
 
 
@@ -54,38 +53,38 @@ def publish(config: PublishConfig) -> list[str]:
     releases = _releases(Path(config.checkpoint), config.repo_id)
     for release in releases:
         validate_repo_id(release.repo_id)
-    cards = None if config.save_cards is None else claim_folder(config.save_cards)
-    pushing = not config.dry_run and cards is None
-    if pushing and get_token() is None:
+    if not config.dry_run and config.save_cards is None and get_token() is None:
         raise ValueError("No Hub token was found. Run `hf auth login`, or set HF_TOKEN.")
-
-    for release in releases:
-        # Only a fresh copy is pushed, so optimizer states and stray files stay at home.
-        with tempfile.TemporaryDirectory() as staging:
-            stage = Path(staging)
-            model_config = _stage(release.folder, stage)
-            card = model_card(
-                model_config,
-                release.repo_id,
-                stage,
-                license=config.license,
-                findings=release.findings,
-                note=None if cards is None else UNPUBLISHED,
-            )
-            card.save(stage / "README.md")
-            if pushing:
-                print(f"Pushed {_push(stage, release.repo_id, config.private)}")
-            elif cards is not None:
-                path = cards / f"{release.repo_id.split('/')[-1]}.md"
-                card.save(path)
-                print(f"Wrote {path}")
-            else:
-                files = sorted(stage.iterdir())
-                size = sum(path.stat().st_size for path in files) / 1e6
-                print(
-                    f"Would push {size:.1f} MB to {release.repo_id}: {', '.join(path.name for path in files)}"
-                )
+    with nullcontext() if config.save_cards is None else claimed(config.save_cards) as cards:
+        for release in releases:
+            # Only a fresh copy is pushed, so optimizer states and stray files stay at home.
+            with tempfile.TemporaryDirectory() as stage:
+                _release(release, config, Path(stage), cards)
     return [release.repo_id for release in releases]
+
+
+def _release(release: Release, config: PublishConfig, stage: Path, cards: Path | None) -> None:
+    card = model_card(
+        _stage(release.folder, stage),
+        release.repo_id,
+        stage,
+        license=config.license,
+        findings=release.findings,
+        note=None if cards is None else UNPUBLISHED,
+    )
+    card.save(stage / "README.md")
+    if cards is not None:
+        path = cards / f"{release.repo_id.split('/')[-1]}.md"
+        card.save(path)
+        print(f"Wrote {path}")
+    elif config.dry_run:
+        files = sorted(stage.iterdir())
+        size = sum(path.stat().st_size for path in files) / 1e6
+        print(f"Would push {size:.1f} MB to {release.repo_id}: {', '.join(path.name for path in files)}")
+    else:
+        url = open_repository(release.repo_id, config.private or None)
+        upload(stage, url.repo_id)
+        print(f"Pushed {url}")
 
 
 def _releases(folder: Path, repo_id: str) -> list[Release]:
@@ -117,11 +116,15 @@ def _stage(folder: Path, stage: Path) -> HRopeConfig:
     """Save a self-contained copy of the checkpoint, and return its config."""
     tokenizer_source: str | Path = folder
     if (folder / "adapter_config.json").exists():
-        model = load_adapter(folder, _load).merge_and_unload()
+        adapter = load_adapter(folder)
+        load_hrope_config(adapter.name_or_path, revision=adapter.active_peft_config.revision)
+        if adapter.active_peft_config.is_prompt_learning:
+            raise ValueError(f"{folder} adds virtual tokens, which can't be merged. Use PEFT's push_to_hub.")
+        model = adapter.merge_and_unload()
         if not (folder / "tokenizer_config.json").exists():
             tokenizer_source = model.name_or_path
     else:
-        model = _load(folder)
+        model = load_model(folder, saved_head(load_hrope_config(folder)))
         if not (folder / "tokenizer_config.json").exists():
             raise FileNotFoundError(f"{folder} has no tokenizer. Call tokenizer.save_pretrained on it first.")
     model.config.use_cache = True  # Trainer's checkpoints have it off.
@@ -131,24 +134,3 @@ def _stage(folder: Path, stage: Path) -> HRopeConfig:
         if (folder / name).exists():
             shutil.copyfile(folder / name, stage / name)
     return model.config
-
-
-def _load(source: StrPath, revision: str | None = None) -> PreTrainedModel:
-    load_hrope_config(source)
-    return load_model(source, revision=revision)
-
-
-def _push(stage: Path, repo_id: str, private: bool) -> str:
-    api = HfApi()
-    url = api.create_repo(repo_id, private=private or None, exist_ok=True)
-    if private and not api.model_info(url.repo_id).private:
-        raise ValueError(
-            f"{url.repo_id} already exists and is public. Make it private, or choose another name."
-        )
-    api.upload_folder(
-        repo_id=url.repo_id,
-        folder_path=stage,
-        commit_message="Publish with hrope_hf",
-        delete_patterns=STALE_FILES,
-    )
-    return str(url)

@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.commits = {}, {}, {}
+        self.refusals = {}  # How many of a repository's next commits fail.
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -127,6 +128,9 @@ class Handler(BaseHTTPRequestHandler):
                     ]
                 }
             )
+        if hub.refusals.get(repo):
+            hub.refusals[repo] -= 1
+            return self.reply({"error": "Storage quota exceeded"}, 403)
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 hub.repos[repo][line["value"]["path"]] = base64.b64decode(line["value"]["content"])

@@ -2,22 +2,35 @@
 
 import json
 import re
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hub_stand_in import TOKEN, Hub
 from huggingface_hub import ModelCard
 from peft import LoraConfig, PeftModel, get_peft_model
-from support import SHAPE, TINY_RUN, prose, run_python, special_ids
+from safetensors.torch import load_file, save_file
+from support import SHAPE, TINY_RUN, prose, run_python, special_ids, tiny_model
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 from _hrope_launcher import main
-from hrope_hf import TrainConfig, train
+from hrope_hf import TrainConfig, analysis, convert, train
+from hrope_hf.core.checkpoints import open_model
 from hrope_hf.publish import PublishConfig, publish
 
+TERMS = "© Maker. Pass these terms on.\r\n".encode("cp1252")
 PUSH = """
 import sys
+from pathlib import Path
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
@@ -31,7 +44,14 @@ tokenizer.push_to_hub("me/direct")
 
 assert main(["convert", "maker/source", "--mode", "exact", "--out", "converted"]) == 0
 tuning = ["train", "--from", "converted", "--data", corpus, "--context", "32", "--max-steps", "2"]
-assert main([*tuning, "--out", "tuned", "--push_to_hub", "--hub_model_id", "me/trained"]) == 0
+pushing = [*tuning, "--out", "tuned", "--push_to_hub", "--hub_model_id"]
+assert main([*pushing, "me/direct", "--hub_private_repo"]) == 1
+assert not Path("tuned").exists()
+assert main([*pushing, "me/trained"]) == 1  # The Hub refuses the commit.
+trained = Path("tuned/model.safetensors").stat().st_mtime_ns
+assert main([*pushing, "me/trained", "--resume"]) == 0
+assert main([*pushing, "me/renamed", "--resume"]) == 0
+assert Path("tuned/model.safetensors").stat().st_mtime_ns == trained
 assert main(["publish", "tuned", "me/published", "--private"]) == 0
 assert main(["publish", "tuned", "me/direct", "--private"]) == 1
 
@@ -76,7 +96,8 @@ def test_every_way_of_pushing(tokenizer, tmp_path):
     source, work, corpus = tmp_path / "source", tmp_path / "work", tmp_path / "corpus.jsonl"
     LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer))).save_pretrained(source)
     tokenizer.save_pretrained(source)
-    (source / "README.md").write_text("---\nlicense: apache-2.0\n---\nA model.")
+    (source / "README.md").write_text("---\nlicense: other\nlicense_name: maker-1.0\n---\nA model.")
+    (source / "LICENSE").write_bytes(TERMS)
     corpus.write_text("\n".join(json.dumps({"text": prose(seed)}) for seed in range(120)))
     work.mkdir()
     folders = {
@@ -91,6 +112,7 @@ def test_every_way_of_pushing(tokenizer, tmp_path):
     with Hub() as hub:
         hub.add("maker/source", source)
         hub.repos["me/merged"] = {"adapter_config.json": b"{}"}  # Left by an earlier push.
+        hub.refusals["me/trained"] = 1
         log = run_python("-c", PUSH, corpus, prose(1), env=hub.environment(work / "home"), cwd=work)
         loaded = run_python("-c", LOAD, prose(1), *folders, env=hub.environment(tmp_path / "reader"))
 
@@ -110,7 +132,13 @@ def test_every_way_of_pushing(tokenizer, tmp_path):
 
     cards = {repo: ModelCard(hub.repos[repo]["README.md"].decode()) for repo in folders}
     for repo in ("me/direct", "me/trained", "me/published", "me/merged"):
-        assert (cards[repo].data.license, cards[repo].data.base_model) == ("apache-2.0", "maker/source")
+        expected = {"license": "other", "license_name": "maker-1.0", "license_link": "LICENSE"}
+        assert cards[repo].data.to_dict().items() >= {**expected, "base_model": "maker/source"}.items()
+        assert hub.repos[repo]["LICENSE"] == TERMS and "license_files" not in cards[repo].content
+    assert hub.repos["me/trainer"]["LICENSE"] == TERMS
+    assert (
+        hub.repos["me/renamed"].keys() == hub.repos["me/trained"].keys() == hub.repos["me/published"].keys()
+    )
     assert cards["me/study-words-rand_axial-seed-0"].data.license == "mit"
     assert "- depth: " in cards["me/study-words-rand_axial-seed-0"].text
     assert [repo for repo, private in hub.private.items() if private] == ["me/published"]
@@ -170,3 +198,109 @@ def test_what_cannot_be_published_is_refused(run, tokenizer, tmp_path):
     get_peft_model(stock, LoraConfig()).save_pretrained(tmp_path / "adapter")
     with pytest.raises(ValueError, match="names no base model"):
         dry_run(tmp_path / "adapter")
+
+
+@pytest.fixture
+def pushed(monkeypatch, tmp_path):
+    """Publishes a folder, and gives a copy of what was uploaded."""
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr("hrope_hf.publish.open_repository", lambda name, _: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr("hrope_hf.publish.upload", lambda stage, _: shutil.copytree(stage, tmp_path / "up"))
+
+    def pushed(folder):
+        publish(PublishConfig(checkpoint=str(folder), repo_id="me/model"))
+        return tmp_path / "up"
+
+    return pushed
+
+
+@pytest.fixture
+def base(tokenizer, tmp_path):
+    # With tied embeddings, any head's checkpoint has all the weights of a language model.
+    for part in (tiny_model(tokenizer, tie_word_embeddings=True), tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "lora", "task"),
+    [
+        (AutoModelForSequenceClassification, None, "text-classification"),
+        (AutoModelForSequenceClassification, {"task_type": "SEQ_CLS"}, "text-classification"),
+        (AutoModelForSequenceClassification, {"modules_to_save": ["score"]}, "text-classification"),
+        (AutoModel, None, "feature-extraction"),
+        (AutoModel, {"task_type": "FEATURE_EXTRACTION"}, "feature-extraction"),
+        (AutoModel, {}, "feature-extraction"),
+    ],
+)
+def test_a_model_goes_up_with_its_own_head(base, tokenizer, tmp_path, pushed, auto_class, lora, task):
+    model = auto_class.from_pretrained(base, num_labels=3)
+    if lora is not None:
+        model = get_peft_model(model, LoraConfig(init_lora_weights=False, **lora))
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "own")
+    folder, inputs = pushed(tmp_path / "own"), tokenizer(prose(1), return_tensors="pt")
+    assert_close(auto_class.from_pretrained(folder)(**inputs)[0], model(**inputs)[0], atol=1e-4, rtol=0)
+    measured, trained = open_model(tmp_path / "own"), model if lora is None else model.get_base_model()
+    assert_close(measured.base_model(**inputs)[0], trained.base_model(**inputs)[0])
+    card = ModelCard.load(folder / "README.md")
+    assert card.data.pipeline_tag == task and "language model" not in card.text
+    exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1].replace('"me/model"', repr(str(folder))), {})
+
+
+def test_a_classifier_is_not_fine_tuned_as_a_language_model(base, documents, tmp_path):
+    AutoModelForSequenceClassification.from_pretrained(base).save_pretrained(tmp_path / "own")
+    AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path / "own")
+    with pytest.raises(ValueError, match="is a HRopeForSequenceClassification"):
+        train(TrainConfig(data=documents, out=tmp_path / "run", from_checkpoint=tmp_path / "own"))
+
+
+MISMATCHES = {
+    "every key": lambda weights: {key.replace(".layers.", ".blocks."): weights[key] for key in weights},
+    "a layer missing": lambda weights: {key: weights[key] for key in weights if ".1." not in key},
+    "a layer too many": lambda weights: (
+        {key.replace(".1.", ".2."): weights[key] + 0 for key in weights} | weights
+    ),
+    "a saved module missing": lambda weights: {key: weights[key] for key in weights if "lora" in key},
+    "another shape": lambda weights: {key: weights[key][1:] for key in weights},
+}
+
+
+@pytest.mark.parametrize("mismatch", MISMATCHES)
+def test_an_adapter_that_does_not_match_its_base_is_refused(base, documents, tmp_path, pushed, mismatch):
+    folder, lora = tmp_path / "adapter", LoraConfig(modules_to_save=["model.norm"])
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora).save_pretrained(folder)
+    file = folder / "adapter_model.safetensors"
+    save_file(MISMATCHES[mismatch]({key: value.clone() for key, value in load_file(file).items()}), file)
+    with pytest.raises(ValueError, match="doesn't match its base"):
+        pushed(folder)
+    with pytest.raises(ValueError, match="doesn't match its base"):
+        analysis.compression_depth(folder, documents)
+
+
+def test_a_licence_travels_with_its_files(tokenizer, documents, tmp_path, pushed):
+    source = tmp_path / "source"
+    for part in (LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer))), tokenizer):
+        part.save_pretrained(source)
+    header = "license: other\nlicense_name: maker-1.0\nlicense_link: Agreement.pdf"
+    (source / "README.md").write_text(f"---\n{header}\n---\n")
+    with pytest.warns(UserWarning, match="no licence file"):
+        convert(source)
+    names = ["Agreement.pdf", "MODEL_LICENSE", "Notice.txt", "USE_POLICY.md"]
+    for name in [*names, "license_check.py"]:
+        (source / name).write_bytes(TERMS)
+    for part in convert(source):
+        part.save_pretrained(tmp_path / "converted")
+    fields = {"from_checkpoint": tmp_path / "converted", "context": 48, "max_steps": 1}
+    folder = pushed(train(TrainConfig(data=documents, out=tmp_path / "tuned", **fields)))
+    assert sorted(path.name for path in folder.iterdir() if path.read_bytes() == TERMS) == names
+    card = ModelCard.load(folder / "README.md")
+    assert header in card.content
+    assert "applies, maker-1.0. See [Agreement.pdf](Agreement.pdf), [MODEL" in card.text
+
+
+@pytest.mark.parametrize("name", ["../LICENSE", "modeling_hrope.py", "config.json", "README.md"])
+def test_a_config_writes_no_other_file_as_a_licence(tokenizer, tmp_path, name):
+    model = tiny_model(tokenizer, source_metadata={"license_files": {name: "text"}})
+    with pytest.raises(ValueError, match="licence file's name"):
+        model.save_pretrained(tmp_path / "model")

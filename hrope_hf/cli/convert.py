@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from hrope_hf.convert import CONTEXT, DENSITY_DOCUMENTS, convert
 from hrope_hf.core.checkpoints import load_model
-from hrope_hf.core.folders import claim_folder
+from hrope_hf.core.folders import claimed
 from hrope_hf.core.public_names import public_name
 from hrope_hf.core.safe_writes import write_json
 from hrope_hf.core.types import Record
@@ -60,7 +60,12 @@ class ConvertConfig(TextOptions):
 
 def run_conversion(config: ConvertConfig) -> Path:
     """Convert, measure the cost if there is a corpus, and save with `conversion.json`."""
-    out = claim_folder(config.out)
+    with claimed(config.out) as out:
+        _convert_into(out, config)
+    return out
+
+
+def _convert_into(out: Path, config: ConvertConfig) -> None:
     corpus = held_out = None
     if config.data is not None:
         reading: Record = {**config.reading(), "max_documents": DENSITY_DOCUMENTS}
@@ -91,7 +96,6 @@ def run_conversion(config: ConvertConfig) -> Path:
         f"{record['fastest_paragraph_turn']:.3g} rad per paragraph. Saved in {out}\n"
         "The new channels are nearly idle until `hrope train --from` wakes them."
     )
-    return out
 
 
 def _measure_cost(

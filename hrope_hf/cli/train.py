@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from transformers import HfArgumentParser, TrainingArguments
+from transformers.hf_argparser import string_to_bool
 
 from hrope_hf.core.types import Record
 from hrope_hf.training import TrainConfig, train
@@ -29,4 +30,7 @@ def _trainer_flags(parser: argparse.ArgumentParser, arguments: Sequence[str]) ->
     )
     for action in trainer_parser._actions:
         action.default = argparse.SUPPRESS
+        if action.type is string_to_bool:
+            # A switch whose default is None, such as --hub_private_repo, would demand a value.
+            action.nargs, action.const = "?", True
     return vars(trainer_parser.parse_args(arguments))

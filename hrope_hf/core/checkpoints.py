@@ -3,12 +3,14 @@
 import copy
 import os
 import pickle
-from collections.abc import Callable, Iterator
+import textwrap
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -25,10 +27,19 @@ from hrope_hf.model.configuration_hrope import HRopeConfig
 
 from .devices import best_device, cast_weights, parse_device, parse_dtype
 from .live_models import unwrap
-from .types import Checkpoint, Device, DType, StrPath, TokenizerSource
+from .types import Checkpoint, Device, DType, Record, StrPath, TokenizerSource
 
 if TYPE_CHECKING:
     from peft import PeftModel
+
+# PEFT's tasks, and the ends of their classes' names.
+_TASK_HEADS = {
+    "CAUSAL_LM": "ForCausalLM",
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+    "FEATURE_EXTRACTION": "Model",
+}
 
 
 def load_config(
@@ -38,8 +49,18 @@ def load_config(
         return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
 
 
-def load_hrope_config(source: StrPath) -> HRopeConfig:
-    config = load_config(source)
+def saved_head(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """The Auto class for the head that a checkpoint was saved with."""
+    return _auto_class(config.architectures[0]) if config.architectures else AutoModelForCausalLM
+
+
+def _auto_class(class_name: str) -> type[PreTrainedModel]:
+    head = class_name.replace("LMHeadModel", "ForCausalLM").rpartition("For")[2]
+    return getattr(transformers, f"AutoModelFor{head}", AutoModel)
+
+
+def load_hrope_config(source: StrPath, *, revision: str | None = None) -> HRopeConfig:
+    config = load_config(source, revision=revision)
     if not hasattr(config, "rotary_layout"):
         raise ValueError(f"{source} is a stock {config.model_type} model. Run `hrope convert` on it first.")
     return config
@@ -50,18 +71,24 @@ def load_model(
     model_class: type[PreTrainedModel] = AutoModelForCausalLM,
     *,
     head_is_optional: bool = False,
+    supplied: Collection[str] = (),
     trust_remote_code: bool = False,
     **options: object,
 ) -> PreTrainedModel:
     """`from_pretrained`, but it refuses the random weights that would stand in for missing ones.
 
-    With `head_is_optional`, a checkpoint that lacks only its head gives the backbone.
+    With `head_is_optional`, a checkpoint that lacks only its head gives the backbone. `supplied` names the
+    weights that an adapter will bring.
     """
     with _explaining(source):
         model, report = model_class.from_pretrained(
             source, trust_remote_code=trust_remote_code, output_loading_info=True, **options
         )
-    missing = sorted(key for key in report["missing_keys"] if "pooler." not in key)
+    saved = (model.config.architectures or [""])[0]
+    if model_class is AutoModelForCausalLM and saved.endswith("Classification") and not supplied:
+        # With tied embeddings nothing is missing, and the classifier's own head would vanish.
+        raise ValueError(f"{source} is a {saved}. Use a causal language model.")
+    missing = sorted(key for key in report["missing_keys"] if "pooler." not in key and key not in supplied)
     if not missing:
         return model
     if model is not model.base_model and not any(
@@ -78,23 +105,48 @@ def load_model(
 
 
 def load_adapter(
-    source: StrPath, load_base: Callable[[str, str | None], PreTrainedModel], revision: str | None = None
+    source: StrPath, *, revision: str | None = None, trust_remote_code: bool = False, **options: object
 ) -> "PeftModel":
-    """A PEFT adapter on the model that `load_base(name, revision)` gives."""
+    """A PEFT adapter on its base, under the head that it was trained with. Every key has to match.
+
+    `options` are `from_pretrained`'s, for the base.
+    """
     try:
-        from peft import PeftConfig, PeftModel
+        import peft
     except ImportError as error:
         raise ValueError(f"{source} is a PEFT adapter. Run `pip install peft` to load it.") from error
     with _explaining(source):
-        config = PeftConfig.from_pretrained(source, revision=revision)
-    if not config.base_model_name_or_path:
+        config = peft.PeftConfig.from_pretrained(source, revision=revision)
+        weights = peft.load_peft_weights(os.fspath(source), device="cpu", revision=revision)
+    name = config.base_model_name_or_path
+    if not name:
         raise ValueError(
             f"The adapter {source} names no base model, as when the base was never saved. Save the base, and "
             "put its folder in adapter_config.json as base_model_name_or_path."
         )
-    base = load_base(config.base_model_name_or_path, config.revision)
-    with _explaining(source):
-        return PeftModel.from_pretrained(base, source, revision=revision)
+    weights = {key.removeprefix("base_model.model."): value for key, value in weights.items()}
+    head = _TASK_HEADS.get(config.task_type) or (config.auto_mapping or {}).get("base_model_class")
+    base_config = load_config(name, revision=config.revision, trust_remote_code=trust_remote_code)
+    for key in weights.keys() & {"score.weight", "classifier.weight", "classifier.out_proj.weight"}:
+        # The adapter's config doesn't say how many labels its head has.
+        base_config.num_labels = len(weights[key])
+    base = load_model(
+        name,
+        _auto_class(head) if head else saved_head(base_config),
+        supplied=weights.keys(),
+        config=base_config,
+        revision=config.revision,
+        trust_remote_code=trust_remote_code,
+        **options,
+    )
+    try:
+        return peft.PeftModel.from_pretrained(base, source, revision=revision, strict_adapter_check="error")
+    except (KeyError, RuntimeError, ValueError) as error:
+        cause = f"It lacks {error}." if isinstance(error, KeyError) else textwrap.shorten(str(error), 400)
+        raise ValueError(
+            f"The adapter {source} doesn't match its base {name}, as a {type(base).__name__}. Check "
+            f"base_model_name_or_path, task_type and target_modules in adapter_config.json. {cause}"
+        ) from error
 
 
 def open_model(
@@ -121,25 +173,21 @@ def open_model(
     if dtype is None and device.type == "cuda":
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
-    def load(name: StrPath, revision: str | None) -> PreTrainedModel:
-        config = load_config(name, revision=revision, trust_remote_code=trust_remote_code)
-        has_head = any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in config.architectures or ())
-        if not config.architectures:
-            has_head = type(config) in AutoModelForCausalLM._model_mapping
-        return load_model(
-            name,
-            AutoModelForCausalLM if has_head else AutoModel,
-            head_is_optional=True,
-            dtype=dtype or torch.float32,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-        )
-
+    options: Record = {
+        "dtype": dtype or torch.float32,
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+    }
     with _explaining(checkpoint):
         is_adapter = find_adapter_config_file(os.fspath(checkpoint), revision=revision)
-    return unwrap(load_adapter(checkpoint, load, revision) if is_adapter else load(checkpoint, revision)).to(
-        device
-    )
+    if is_adapter:
+        return unwrap(load_adapter(checkpoint, **options)).to(device)
+    config = load_config(checkpoint, revision=revision, trust_remote_code=trust_remote_code)
+    has_head = any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in config.architectures or ())
+    if not config.architectures:
+        has_head = type(config) in AutoModelForCausalLM._model_mapping
+    model_class = AutoModelForCausalLM if has_head else AutoModel
+    return load_model(checkpoint, model_class, head_is_optional=True, **options).to(device)
 
 
 def open_tokenizer(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -106,7 +106,26 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        # While it is still held, so that it can't be another's by now. On Windows, the release removes it.
+        with suppress(OSError):
+            (folder / _LOCK_FILE).unlink()
         lock.release()
+
+
+@contextmanager
+def claimed(folder: StrPath, *, resume: bool = False, markers: Sequence[str] = ()) -> Iterator[Path]:
+    """`claim_folder`, held against other writers. Work that writes nothing leaves no new folder."""
+    path = Path(folder)
+    is_new = not path.exists()
+    if not (path / _LOCK_FILE).exists():
+        claim_folder(path, resume=resume, markers=markers)
+    try:
+        with locked(path):
+            yield claim_folder(path, resume=resume, markers=markers)
+    finally:
+        if is_new:
+            with suppress(OSError):
+                path.rmdir()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The hRoPE configuration: a stock decoder's fields, plus those that choose M and the coordinates."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
@@ -8,6 +9,7 @@ import transformers
 from huggingface_hub.dataclasses import strict
 from transformers import LlamaConfig
 
+from .source_license import write_license_files
 from .variants import LAYOUTS, PARAGRAPH_ROW, SENTENCE_ROW, SOURCES, VARIANTS, describe_variant, name_variant
 from .variants import ParagraphSource as ParagraphSource
 from .variants import RotaryLayout as RotaryLayout
@@ -124,6 +126,10 @@ class HRopeConfigMixin(ConfigBase):
         _check_format(config_dict.get("format_version", FORMAT_VERSION))
         return super().from_dict(config_dict, **kwargs)
 
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        super().save_pretrained(save_directory, *args, **kwargs)
+        write_license_files(self.source_metadata, save_directory)
+
     @property
     def rotary_pairs(self) -> int:
         return (getattr(self, "head_dim", None) or self.hidden_size // self.num_attention_heads) // 2
@@ -229,7 +235,7 @@ class HRopeConfig(HRopeConfigMixin, LlamaConfig):
             tokens than paragraphs, so an equal step would scramble the token row.
         conversion, conversion_unit_tokens: Set by `convert`: its mode, and the mean tokens in a paragraph
             and in a sentence by which it scaled the source's frequencies.
-        source_metadata: Set by `convert`: the source's `base_model` name and licence, for model cards.
+        source_metadata: Set by `convert`: the source's `base_model` name, licence and licence files.
         rules, segmenter_shape: Set by `bind_tokenizer`.
         format_version: The checkpoint format. A newer one than this code knows is refused.
     """

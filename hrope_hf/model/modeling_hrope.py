@@ -20,6 +20,7 @@ from .inputs import check_ids, is_padding_mask, make_chunk, token_tensor
 from .mixin_base import ModelBase
 from .rotary import HRopeRotary
 from .segmenter import Segmenter
+from .source_license import card_fields
 
 # A checkpoint's copy of this file ignores the package's pins, and older versions give wrong logits
 # without an error.
@@ -144,7 +145,7 @@ class HRopeMixin(ModelBase):
         if self.config.source_metadata:
             metadata_update(
                 commit.repo_url.repo_id,
-                self.config.source_metadata,
+                card_fields(self.config.source_metadata),
                 overwrite=True,
                 token=kwargs.get("token"),
                 revision=commit.pr_revision or kwargs.get("revision"),

@@ -8,10 +8,18 @@ from pathlib import Path
 from huggingface_hub import ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from hrope_hf.core.checkpoints import saved_head
 from hrope_hf.core.safe_writes import read_json
 from hrope_hf.model.configuration_hrope import HRopeConfig
+from hrope_hf.model.source_license import FILES, card_fields
 
 RECORD_FILES = ("training.json", "conversion.json")
+# Each head's task on the Hub, and what the card calls it.
+HEADS = {
+    "AutoModel": ("feature-extraction", "A decoder without a head,"),
+    "AutoModelForCausalLM": ("text-generation", "A causal language model"),
+    "AutoModelForSequenceClassification": ("text-classification", "A sequence classifier"),
+}
 SHOWN_SETTINGS = (
     "context",
     "batch_size",
@@ -48,15 +56,17 @@ def model_card(
     training, conversion = (
         read_json(folder / name) if (folder / name).exists() else None for name in RECORD_FILES
     )
-    metadata = dict(config.source_metadata or {})
+    metadata = card_fields(config.source_metadata)
     if license is not None and metadata.setdefault("license", license) != license:
         raise ValueError(
             f"This model was converted from one under the {metadata['license']} licence, which it keeps. "
             "Leave out --license."
         )
+    auto_class = saved_head(config).__name__
+    pipeline_tag, kind = HEADS[auto_class]
     data = ModelCardData(
         library_name="transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag=pipeline_tag,
         tags=["hrope", config.variant_name, "custom_code"],
         **metadata,
     )
@@ -71,7 +81,10 @@ def model_card(
         repo_id=repo_id,
         config=config,
         about=config.variant_description,
+        auto_class=auto_class,
+        kind=kind,
         metadata=metadata,
+        license_files=list((config.source_metadata or {}).get(FILES, ())),
         training=training,
         conversion=conversion,
         shown_settings=SHOWN_SETTINGS,

@@ -5,13 +5,14 @@ import math
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainingArguments
 
-from hrope_hf.core.folders import Plan, claim_folder
+from hrope_hf.core.folders import Plan, claimed
 from hrope_hf.core.safe_writes import read_json, write_json
 from hrope_hf.core.types import Fields, Record, TokenizerSource
 from hrope_hf.data import corpus_hash, describe_corpus, make_windows, measure_density
@@ -22,8 +23,10 @@ from hrope_hf.model.variants import PARAGRAPH_ROW
 from .config import TrainConfig
 from .metrics import evenly_spread
 from .ramp import FrequencyRamp
+from .resuming import MODEL_FILES, find_damage
 from .starting_point import make_model, make_tokenizer
-from .trainer import COLUMNS, HRopeTrainer, last_checkpoint, training_arguments
+from .trainer import COLUMNS, HRopeTrainer, training_arguments
+from .uploads import push_run, run_repository
 
 RECORD_FILE = "training.json"
 RECORD_VERSION = 1
@@ -38,12 +41,21 @@ def train(config: TrainConfig) -> Path:
     """Train a model, and return the folder that holds it, its tokenizer and `training.json`.
 
     With `resume=True`, an interrupted run continues to the weights of an unbroken one, and a finished run
-    is returned as it is. It also runs under `torchrun` and `accelerate launch`.
+    is only pushed, if that was asked for. It also runs under `torchrun` and `accelerate launch`.
     """
     config = config.resolved()
+    out, args = Path(config.out), training_arguments(config)
+    is_main = args.process_index == 0
+    # The first process holds the folder for all. The others wait for it before they read or write there.
+    with claimed(out, resume=config.resume, markers=[RECORD_FILE, PLAN_FILE]) if is_main else nullcontext():
+        _train(config, args, out)
+        if args.push_to_hub and is_main:
+            print(f"Pushed {push_run(args)}")
+    return out
+
+
+def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
     assert config.context is not None
-    out = claim_folder(config.out, resume=config.resume, markers=[RECORD_FILE, PLAN_FILE])
-    args = training_arguments(config)
     say: Callable[..., None] = print if args.process_index == 0 else lambda *_, **__: None
 
     with args.main_process_first():
@@ -57,7 +69,9 @@ def train(config: TrainConfig) -> Path:
     }
     if _check_resume(out, plan):
         say(f"The run in {out} is already finished.")
-        return out
+        return
+    if args.push_to_hub and args.process_index == 0:
+        run_repository(args)
 
     with args.main_process_first():
         tokenizer = make_tokenizer(config, documents)
@@ -102,7 +116,7 @@ def train(config: TrainConfig) -> Path:
     try:
         seconds = trainer.fit()
     except Exception:
-        if args.should_save and last_checkpoint(out) is None:
+        if args.should_save and not any(out.glob("checkpoint-*")):
             # There is nothing to resume, so let corrected settings use the folder.
             (out / PLAN_FILE).unlink()
         raise
@@ -143,9 +157,6 @@ def train(config: TrainConfig) -> Path:
         f"{metrics['eval_tokens']:,} tokens. Fastest turn: {fastest_turn:.3g} rad per paragraph. "
         f"Saved in {out}"
     )
-    if args.push_to_hub:
-        trainer.push_to_hub()
-    return out
 
 
 def _folder_hash(source: TokenizerSource | None) -> str | None:
@@ -169,6 +180,8 @@ def _check_resume(out: Path, record: Fields) -> bool:
     if "record_version" not in saved:
         raise FileExistsError(f"{path} wasn't written by hrope train. Choose another --out.")
     _plan(record).check_resumes(_plan(saved), out)
+    if path.name == RECORD_FILE and (damage := find_damage(out, MODEL_FILES)):
+        raise ValueError(f"The finished run in {out} {damage}. Restore that, or train in another folder.")
     return path.name == RECORD_FILE
 
 
@@ -177,7 +190,10 @@ def _plan(record: Fields) -> Plan:
         "the corpus": data_hash(record["data_hash"], record["held_out_hash"]),
         "the checkpoint or tokenizer that it starts from": record.get("start_hash"),
     }
-    return Plan({name: value for name, value in record["settings"].items() if name != "data"}, hashes)
+    settings = {name: value for name, value in record["settings"].items() if name != "data"}
+    # Where a run is pushed has no bearing on its weights, and may be what made the push fail.
+    settings["trainer"] = {name: value for name, value in settings["trainer"].items() if "hub" not in name}
+    return Plan(settings, hashes)
 
 
 def data_hash(training_hash: str, held_out_hash: str) -> str:

@@ -1,7 +1,6 @@
 """The few things that a matched, resumable run needs beyond a stock Trainer."""
 
 import dataclasses
-import json
 from pathlib import Path
 
 import torch
@@ -12,10 +11,10 @@ from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState
 from transformers.trainer_utils import EvalLoopOutput
 
 from hrope_hf.core.types import Fields
-from hrope_hf.report.model_card import model_card
 
 from .config import TrainConfig
 from .metrics import IGNORE, score, window_sums
+from .resuming import STATE_FILE, last_checkpoint
 
 COLUMNS = ["input_ids", "paragraph_ids", "sentence_ids"]
 # Set from `TrainConfig`'s own fields, so they can't also come through `trainer`.
@@ -95,18 +94,6 @@ def training_arguments(config: TrainConfig) -> TrainingArguments:
     return args
 
 
-def last_checkpoint(folder: Path) -> Path | None:
-    """The newest checkpoint that was written to the end. Trainer writes its state last."""
-    candidates = [path for path in folder.glob("checkpoint-*") if path.name.split("-")[-1].isdigit()]
-    for path in sorted(candidates, key=lambda path: int(path.name.split("-")[-1]), reverse=True):
-        try:
-            json.loads((path / "trainer_state.json").read_text(encoding="utf-8"))
-        except (OSError, ValueError):
-            continue
-        return path
-    return None
-
-
 class LossBar(ProgressCallback):
     """Shows the losses on the progress bar, in place of a printed line for each."""
 
@@ -152,10 +139,10 @@ class HRopeTrainer(Trainer):
 
     def fit(self) -> float | None:
         """Train, from the newest checkpoint if there is one. Returns the seconds taken, if unbroken."""
-        checkpoint = last_checkpoint(Path(self.args.output_dir))
+        checkpoint = last_checkpoint(self)
         if checkpoint is None:
             return self.train().metrics["train_runtime"]
-        state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+        state = TrainerState.load_from_json(str(checkpoint / STATE_FILE))
         if state.global_step < self.args.max_steps:
             self.train(resume_from_checkpoint=str(checkpoint))
         else:
@@ -191,10 +178,6 @@ class HRopeTrainer(Trainer):
         # Trainer's own figure is a mean of batch means, which overweights short windows.
         output.metrics[f"{metric_key_prefix}_loss"] = output.metrics.pop(f"{metric_key_prefix}_token_loss")
         return output
-
-    def create_model_card(self, *args: object, **kwargs: object) -> None:
-        folder = Path(self.args.output_dir)
-        model_card(self.model.config, self.hub_model_id, folder).save(folder / "README.md")
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         super()._save(output_dir, state_dict)

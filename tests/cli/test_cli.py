@@ -1,5 +1,6 @@
 """The command's front door, its flags and its config files."""
 
+import io
 import sys
 from dataclasses import dataclass, field
 
@@ -37,6 +38,17 @@ def test_every_command_has_help(command, capsys):
         _hrope_launcher.main([command, "--help"])
     assert stop.value.code == 0
     assert f"usage: hrope {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("encoding", "shown"), [("cp1252", "Café \\u591c"), ("ascii", "Caf\\xe9 \\u591c")])
+def test_commands_print_into_a_narrow_console(encoding, shown, tmp_path, monkeypatch):
+    (tmp_path / "text.txt").write_text("Café 夜", "utf-8")
+    console = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
+    monkeypatch.setattr(sys, "stdout", console)
+    assert _hrope_launcher.main(["segment", str(tmp_path / "text.txt")]) == 0
+    assert shown in console.buffer.getvalue().decode(encoding)
+    with pytest.raises(SystemExit, match="0"):
+        _hrope_launcher.main(["study", "--help"])  # It has a ×.
 
 
 def test_every_exported_name_exists():

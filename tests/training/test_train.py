@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 from _hrope_launcher import main
 from hrope_hf import TrainConfig, convert, train
+from hrope_hf.core.folders import locked
 from hrope_hf.data import load_held_out, make_windows
+from hrope_hf.training.resuming import last_checkpoint
 from hrope_hf.training.trainer import HRopeTrainer
 
 FLAGS = [f"--{name}={value}" for name, value in TINY_RUN.items()]
@@ -148,6 +152,67 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, m
     assert AutoModelForCausalLM.from_pretrained(checkpoint).generate(**inputs, max_new_tokens=3).shape[0] == 1
     finished = (folder / "model.safetensors").stat().st_mtime_ns
     assert (run(save_steps=2, resume=True, **fields) / "model.safetensors").stat().st_mtime_ns == finished
+
+
+def test_a_run_resumes_only_from_a_whole_checkpoint(run, tmp_path, monkeypatch):
+    fields, folder = {"variant": "rand_axial", "save_steps": 2}, tmp_path / "run"
+    expected = weights(run("unbroken", **fields))
+    interrupt_at(monkeypatch, 5)
+    with pytest.raises(KeyboardInterrupt):
+        run(**fields)
+
+    args = SimpleNamespace(output_dir=folder, world_size=1)
+    trainer = SimpleNamespace(
+        args=args, is_fsdp_enabled=False, is_deepspeed_enabled=False, accelerator=SimpleNamespace(scaler=None)
+    )
+    assert last_checkpoint(trainer).name == "checkpoint-4"
+    files = [path for path in (folder / "checkpoint-4").iterdir() if path.suffix != ".py"]
+    assert {"optimizer.pt", "scheduler.pt", "rng_state.pth"} < {path.name for path in files}
+    for path in files:
+        content = path.read_bytes()
+        path.write_bytes(content[:-9])
+        with pytest.warns(UserWarning, match=f"damaged {path.name}"):
+            assert last_checkpoint(trainer).name == "checkpoint-2"
+        path.unlink()
+        with pytest.warns(UserWarning, match="lacks"):
+            assert last_checkpoint(trainer).name == "checkpoint-2"
+        path.write_bytes(content)
+    args.world_size = 2
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="and this run has 2"):
+        last_checkpoint(trainer)
+
+    (folder / "checkpoint-4" / "optimizer.pt").unlink()
+    shutil.move(folder / "checkpoint-2", tmp_path)
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="checkpoint-4 lacks optimizer"):
+        run(resume=True, **fields)
+    shutil.move(tmp_path / "checkpoint-2", folder)
+    with pytest.warns(UserWarning, match="checkpoint-4 lacks optimizer"):
+        assert_close(weights(run(resume=True, **fields)), expected, atol=0, rtol=0)
+    (folder / "model.safetensors").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"finished run .* damaged model"):
+        run(resume=True, **fields)
+
+
+def test_a_second_run_in_the_folder_is_refused_from_the_start(run, monkeypatch):
+    read = TrainConfig.read_training
+
+    def rival(config):
+        monkeypatch.undo()
+        for resume in (False, True):
+            with pytest.raises(FileExistsError, match="Another process"):
+                run(resume=resume, seed=1)
+        return read(config)
+
+    monkeypatch.setattr(TrainConfig, "read_training", rival)
+    assert record(run(max_steps=1))["settings"]["seed"] == 0
+
+
+@pytest.mark.parametrize("command", [["convert", "a/b", "--out"], ["publish", "RUN", "a/b", "--save-cards"]])
+def test_other_writers_keep_out_of_a_held_folder(command, tmp_path, capsys):
+    (tmp_path / "config.json").write_text("{}")
+    with locked(tmp_path / "out"):
+        assert main([*(word.replace("RUN", str(tmp_path)) for word in command), str(tmp_path / "out")]) == 1
+    assert "Another process" in capsys.readouterr().err
 
 
 def test_a_full_disk_loses_no_earlier_checkpoint(run, tmp_path, monkeypatch):
