@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections import Counter
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeGuard
@@ -14,6 +14,7 @@ from datasets import Dataset
 
 from .analysis import Results, Run, load_results
 from .analysis.registry import least_need
+from .analysis.subject.origin import training_record
 from .analysis.subject.settings import CheckpointSettings, Settings
 from .analysis.subject.subject import open_subject
 from .core.folders import Plan, check_folder, working_in
@@ -21,8 +22,7 @@ from .core.live_models import model_hash
 from .core.options import check_list, fields_of, option
 from .core.processes import processes, wait_for_everyone
 from .core.public_names import public_name
-from .core.safe_writes import read_json
-from .core.types import Checkpoint, Record, StrPath
+from .core.types import Checkpoint, StrPath
 from .data import (
     corpus_hash,
     describe_corpus,
@@ -37,7 +37,6 @@ from .data.sources import Source
 from .results.results_file import RESULTS_FILE
 from .study.analyses import AnalysesConfig, Selection
 from .study.measurement import finish, measure, measure_steps, move_corpus_results, saved_steps
-from .training.run import RECORD_FILE
 
 DEFAULT_ANALYSES = ("depth", "merge", "split", "text_merge", "text_split", "shuffle", "substitute", "pooled")
 # Of those, a model gets what it can use: text-level edits stand in for the coordinate's where one lacks it.
@@ -183,7 +182,7 @@ def _measure_all(
             print(
                 f"[{index + 1}/{len(config.names)}] {name}: {', '.join(selections[index].names)}", flush=True
             )
-        run = Run(corpus=corpus, model=name, training=_training_record(checkpoint))
+        run = Run(corpus=corpus, model=name, training=training_record(checkpoint))
         own = selections[index].of_model() if index else selections[index]
         measured = measure(checkpoint, documents, work / str(index), run, own)
         results.runs += measured.runs
@@ -221,12 +220,3 @@ def _names(checkpoints: list[Checkpoint]) -> list[str]:
 
 def _is_folder(checkpoint: Checkpoint) -> TypeGuard[StrPath]:
     return isinstance(checkpoint, str | os.PathLike) and checkpoint != "" and Path(checkpoint).is_dir()
-
-
-def _training_record(checkpoint: Checkpoint) -> Record | None:
-    path = Path(checkpoint, RECORD_FILE) if _is_folder(checkpoint) else None
-    # Another tool may have left a file of the same name.
-    with suppress(ValueError):
-        if path and path.is_file() and "record_version" in (record := read_json(path)):
-            return record
-    return None

@@ -6,9 +6,10 @@ import numpy as np
 
 from hrope_hf.analysis import GapResult, SpreadResult
 from hrope_hf.report.blocks import Number
-from hrope_hf.results.comparisons import gap_of_samples, spread_of_samples
-from hrope_hf.results.effects import effect_sample
+from hrope_hf.results.comparisons import gap_of_samples, seed_parts, spread_of_samples
+from hrope_hf.results.effects import SiteSums, effect_sample, site_documents
 from hrope_hf.results.intervals import DRAWS, draw_weights, interval, mean_and_interval
+from hrope_hf.results.seeds import Samples
 
 from .saved import Saved, draw_seed
 
@@ -19,28 +20,32 @@ def depth_gap(a: Saved, b: Saved, name: str = "depth") -> GapResult:
     """a - b, on the draws and the displacements that both have."""
     if reason := a[name].reason or b[name].reason:
         return GapResult(reason=reason)
-    ks, (first, second) = _depths((a, b), name)
-    return gap_of_samples(first, second, ks, a[name].documents)
+    return gap_of_samples(_depths((a, b), name), [a.seeds, b.seeds])
 
 
 def corpus_gap(a: Saved, b: Saved) -> Number:
-    """The depth on one corpus minus that on another. Their draws are independent."""
-    gap = gap_of_samples(a.draws["depth"].min(2), b.draws["depth"].min(2), (), 0)
-    return Number(gap.gap, gap.interval)
+    """The depth on one corpus minus that on another. Their draws and their seeds count as independent."""
+    first, second = (arm.draws["depth"].min(2) for arm in (a, b))
+    gaps, documents = first.mean(0) - second.mean(0), min(a.documents("depth"), b.documents("depth"))
+    return Number(float(gaps[0]), interval(gaps, [first[:, 0], second[:, 0]], documents=documents))
 
 
 def change_of_gap(after: Pair, before: Pair, name: str) -> Number:
     """One pair's gap minus another's, on one corpus."""
-    samples = _depths((*after, *before), name)[1]
-    a, b, c, d = (sample.mean(0) for sample in samples)
-    changes = (a - b) - (c - d)
-    return Number(float(changes[0]), interval(changes, [sample[:, 0] for sample in samples]))
+    arms = (*after, *before)
+    samples = _depths(arms, name)
+    terms = [sign * sample for sign, sample in zip((1, -1, -1, 1), samples.values, strict=True)]
+    changes = np.sum([term.mean(0) for term in terms], axis=0)
+    parts = seed_parts([term[:, 0] for term in terms], [arm.seeds for arm in arms])[0]
+    return Number(float(changes[0]), interval(changes, parts, documents=samples.documents or 0))
 
 
 def depth_spread(pairs: Mapping[str, Pair], name: str = "depth") -> SpreadResult:
     """Two models' ranges of depth across corpora."""
-    samples = {corpus: _depths(pair, name)[1] for corpus, pair in pairs.items()}
-    return spread_of_samples([{corpus: both[side] for corpus, both in samples.items()} for side in (0, 1)])
+    return spread_of_samples(
+        {corpus: _depths(pair, name) for corpus, pair in pairs.items()},
+        {corpus: [arm.seeds for arm in pair] for corpus, pair in pairs.items()},
+    )
 
 
 def shuffle_gap(a: Saved, b: Saved) -> GapResult:
@@ -51,37 +56,46 @@ def shuffle_gap(a: Saved, b: Saved) -> GapResult:
         return GapResult(reason=reason)
     if list(first.curve) != list(second.curve):
         raise ValueError("These shuffles report different displacements, so their draws aren't paired.")
-    return gap_of_samples(
-        a.draws["shuffle_text"], b.draws["shuffle_text"], list(first.curve), first.documents
+    draws, documents = (
+        [arm.draws["shuffle_text"] for arm in (a, b)],
+        [arm.documents("shuffle_text") for arm in (a, b)],
     )
+    return gap_of_samples(Samples(draws, list(first.curve), min(documents)), [a.seeds, b.seeds])
 
 
 def loss_gap(a: Saved, b: Saved, ids: str | None = None) -> GapResult:
     """a's held-out loss minus b's, under `ids` or else each under the ids that it was trained with."""
     _check_documents((a, b))
-    first, second = (_losses(arm, ids or arm["substitute"].own) for arm in (a, b))
-    return gap_of_samples(first, second, (), a["substitute"].documents)
+    losses = [_losses(arm, ids or arm["substitute"].own) for arm in (a, b)]
+    documents = min(site_documents(_sums(arm, "true")) for arm in (a, b))
+    return gap_of_samples(Samples(losses, documents=documents), [a.seeds, b.seeds])
 
 
 def loss_step(arm: Saved, low: str, high: str) -> Number:
     """One model's loss under the ids `high`, minus that under `low`."""
-    return Number(*mean_and_interval(_losses(arm, high) - _losses(arm, low)))
+    documents = site_documents(_sums(arm, low))
+    return Number(*mean_and_interval(_losses(arm, high) - _losses(arm, low), documents=documents))
+
+
+def _sums(arm: Saved, ids: str) -> list[SiteSums]:
+    return [sums[ids] for sums in arm["substitute"].sums]
 
 
 def _losses(arm: Saved, ids: str) -> np.ndarray:
-    seeds = [sums[ids] for sums in arm["substitute"].sums]
+    seeds = _sums(arm, ids)
     return effect_sample(seeds, draw_weights(len(seeds[0].documents), DRAWS, draw_seed(arm.corpus)))
 
 
-def _depths(arms: Sequence[Saved], name: str) -> tuple[list[int], list[np.ndarray]]:
+def _depths(arms: Sequence[Saved], name: str) -> Samples:
     _check_documents(arms)
     ks = [k for k in arms[0][name].curve if all(k in arm[name].curve for arm in arms)]
-    return ks, [arm.draws[name][..., np.isin(list(arm[name].curve), ks)].min(2) for arm in arms]
+    values = [arm.draws[name][..., np.isin(list(arm[name].curve), ks)].min(2) for arm in arms]
+    return Samples(values, ks, min(arm.documents(name) for arm in arms))
 
 
 def _check_documents(arms: Sequence[Saved]) -> None:
-    if len({arm.record.data_hash for arm in arms}) > 1:
+    if len({(arm.record.data_hash, arm.is_by_text) for arm in arms}) > 1:
         raise ValueError(
-            f"These arms on {arms[0].corpus} were measured on different documents, as after a change of "
-            "Python version. Run all of that corpus's arms again."
+            f"These arms on {arms[0].corpus} were measured on different documents, as after a change of the "
+            "version of Python or of hrope_hf. Run all of that corpus's arms again."
         )

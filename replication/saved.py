@@ -23,11 +23,11 @@ from hrope_hf.analysis import (
 )
 from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.core.types import Record
-from hrope_hf.results.curves import curve_sample
+from hrope_hf.results.curves import curve_sample, documents_at
 from hrope_hf.results.estimates import Estimate
 from hrope_hf.results.intervals import DRAWS, draw_weights
 from hrope_hf.results.seeds import DocumentResult
-from hrope_hf.results.shuffle import change_sample
+from hrope_hf.results.shuffle import change_sample, shuffle_documents
 
 from .arms import CORPORA, Arm
 
@@ -45,6 +45,20 @@ class Saved:
 
     def __getitem__(self, name: str) -> Any:  # noqa: ANN401  The name decides the type.
         return self.results.runs[0].results[name]
+
+    @property
+    def seeds(self) -> list[int]:
+        """The training seeds, in the order of the draws."""
+        return self.results.seeds
+
+    @property
+    def is_by_text(self) -> bool:
+        """Whether the draws knew a document by its text alone. Version 0.1.0 ordered them by name as well."""
+        return any(name.endswith("/documents") for name in self.draws)
+
+    def documents(self, name: str) -> float:
+        """The effective number behind a result, or the plain count where that wasn't saved."""
+        return float(self.draws.get(f"{name}/documents", [self[name].documents])[0])
 
     @property
     def record(self) -> CorpusRecord:
@@ -76,10 +90,12 @@ def save_arm(arm: Arm, study: Results, root: Path = RESULTS) -> None:
         if isinstance(result, DepthResult):
             if result.depth is not None:
                 draws[name] = _curve_draws(result, arm.corpus)
-            result = replace(result, sums=())
+                draws[f"{name}/documents"] = np.array(documents_at(result.sums, [result.depth_at or 0]))
+            result = replace(result, sums=(), floor_sums=())
         elif isinstance(result, ShuffleResult):
             if result.change is not None:
                 draws[name] = change_sample(result).astype(np.float32)
+                draws[f"{name}/documents"] = np.array([shuffle_documents([result])])
             result = replace(result, samples=())
         averages[name] = result
     folder = root / arm.name

@@ -38,9 +38,15 @@ def planted(tmp_path_factory):
             )
             for scale in scales
         ]
-        runs = [Run(corpus=corpus, model="model", results={"depth": seed}) for seed in seeds]
-        study = Results(corpora={corpus: CorpusRecord(data_hash=corpus, documents=30)}, runs=runs)
-        return seeds, saved(study, corpus, tmp_path_factory.mktemp("arm"))
+        runs = [
+            Run(corpus=corpus, model="model", seed=n, results={"depth": seed}) for n, seed in enumerate(seeds)
+        ]
+        study = Results(
+            corpora={corpus: CorpusRecord(data_hash=corpus, documents=30)},
+            runs=runs,
+            seeds=list(range(len(runs))),
+        )
+        return study.select("depth"), saved(study, corpus, tmp_path_factory.mktemp("arm"))
 
     return make
 
@@ -74,7 +80,10 @@ def test_shuffles_and_losses_survive_saving(tmp_path):
     data = {"code": write_corpus(tmp_path / "corpus")}
     config = StudyConfig(**TINY, data=data, analyses=["shuffle", "substitute"], out=tmp_path / "study")
     study = analysis.load_results(run_study(config))
-    a, b = (saved(replace(study, runs=[run]), "code", tmp_path / run.model) for run in study.runs)
+    a, b = (
+        saved(replace(study, runs=[run], seeds=[run.seed]), "code", tmp_path / run.model)
+        for run in study.runs
+    )
     first, second = (run.results for run in study.runs)
 
     gap = contrasts.shuffle_gap(a, b)

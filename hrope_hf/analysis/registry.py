@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar, get_args
+from functools import wraps
+from typing import TypeVar, cast, get_args
 
 from hrope_hf.core.options import check_among
 from hrope_hf.core.types import Fields
@@ -58,12 +59,19 @@ def register_analysis(
     check_among("needs", needs, get_args(Needs))
 
     def register(measure: Declared) -> Declared:
+        @wraps(measure)
+        def stamped(subject: Subject, *args: object, **kwargs: object) -> Result | Mapping[str, Result]:
+            found = measure(subject, *args, **kwargs)
+            if isinstance(found, Result):
+                return subject.stamp(found)
+            return {name: subject.stamp(result) for name, result in found.items()}
+
         for name in names:
             # A notebook's cell may be run twice.
             if name in ANALYSES and ANALYSES[name].measure.__module__ != measure.__module__:
                 raise ValueError(f"There is already an analysis called {name!r}. Choose another name.")
-            ANALYSES[name] = Analysis(measure, names, needs, of_corpus)
-        return measure
+            ANALYSES[name] = Analysis(stamped, names, needs, of_corpus)
+        return cast(Declared, stamped)
 
     return register
 

@@ -67,9 +67,14 @@ def is_causal(model: PreTrainedModel) -> bool:
 
 
 def model_hash(model: PreTrainedModel) -> str:
-    """Of the config and a thin sample of every tensor: any training changes it, and it is quick."""
+    """Of the config and the weights."""
     config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
-    digest = hashlib.sha256(repr(sorted(config.items())).encode())
+    return weights_hash(model, repr(sorted(config.items())))
+
+
+def weights_hash(model: PreTrainedModel, prefix: str = "") -> str:
+    """Of a thin sample of every tensor: any training changes it, and it is quick."""
+    digest = hashlib.sha256(prefix.encode())
     for tensor in model.state_dict().values():
         if not tensor.is_meta:
             digest.update(tensor.flatten()[:: tensor.numel() // 1000 + 1].cpu().double().numpy().tobytes())

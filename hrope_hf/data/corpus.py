@@ -199,19 +199,19 @@ def _note_copies(held_out: Dataset, source: OpenSource, notes: Notes) -> None:
 
 def _copies(held_out: Iterable[str], training: Iterable[str]) -> list[int]:
     """The indexes of the held-out texts that are among the training texts."""
-    digests = list(map(_digest, held_out))
-    shared = set(digests).intersection(map(_digest, training))
+    digests = list(map(words_digest, held_out))
+    shared = set(digests).intersection(map(words_digest, training))
     return [index for index, digest in enumerate(digests) if digest in shared]
 
 
-def _digest(text: str) -> bytes:
+def words_digest(text: str) -> bytes:
     """A hash of the words alone, so that rewrapped copies agree."""
     return hashlib.sha256(b" ".join(text.encode().split())).digest()
 
 
 def _draw(text: str) -> float:
     """A number in [0, 1] that is the same for a text's copies."""
-    return int.from_bytes(_digest(text)[:8]) / 2**64
+    return int.from_bytes(words_digest(text)[:8]) / 2**64
 
 
 def _make_splitter(source: OpenSource, wanted: str) -> Callable[[float], str]:

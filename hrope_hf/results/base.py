@@ -58,7 +58,10 @@ class Result(Displayable):
         return f"{type(self).__name__}({self.describe()})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self.to_dict() == other.to_dict()
+        """The same figures and sums, whatever they were measured on."""
+        if not isinstance(other, type(self)):
+            return False
+        return self.to_dict() | {"origins": None} == other.to_dict() | {"origins": None}
 
 
 def _inline_array(array: np.ndarray) -> Record:
@@ -117,6 +120,13 @@ def _result_type(data: Fields, expected: type[Decoded]) -> type[Decoded]:
     if not issubclass(found, expected):
         raise ValueError(f"This is a {found.__name__}. Load it with Result.from_dict.")
     return found
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CorpusResult(Result):
+    """A result that was measured on a corpus's documents."""
+
+    copies: int = 0  # documents that were left out because they repeat another
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -1,25 +1,29 @@
 """Seed averages, paired gaps and the spread across corpora, from results' per-document sums."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 
+from . import power
 from .base import Result
 from .curves import FEW_SHARED
 from .depth import DepthResult
 from .estimates import Estimate, describe_estimate
-from .intervals import DOCUMENTS_ONLY, DRAWS, Interval, interval, uncertainty
-from .seeds import Measured, Samples, as_seeds, check_comparable, check_fields
+from .intervals import DOCUMENTS_AND_SEEDS, DOCUMENTS_ONLY, DRAWS, Interval, Noise, interval, uncertainty
+from .origins import seed_orders
+from .seeds import Measured, Samples, as_seeds, check_comparable, check_fields, origins_of, training_seeds
 from .shuffle import ShuffleResult
 
 DepthSeeds = DepthResult | Sequence[DepthResult]
+Seeds = Sequence[int | None]  # a model's training seeds, in the order of its sample
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class GapResult(Result):
-    """The paired difference a - b between two depths or two effects."""
+    """The paired difference a - b between two results of one analysis."""
 
     kind = "gap"
     interval_fields: ClassVar = {"gap": "interval"}
@@ -32,6 +36,18 @@ class GapResult(Result):
     b: float | None = None
     displacements: tuple[int, ...] = ()
     documents: int = 0
+    seeds: int = 1  # of the side that has fewer
+    detectable: float | None = None  # the gap that this much evidence would show 80% of the time
+    noise: Noise | None = None
+
+    def needed(self, gap: float) -> power.Needed:
+        """The documents and seeds that would show a gap of this size 80% of the time."""
+        if not math.isfinite(gap) or gap == 0:
+            raise ValueError(f"No evidence could show a gap of {gap}. Give the least size that would matter.")
+        if self.noise is None:
+            reason = self.reason or "this gap was saved without its variances. Compare the results again."
+            return power.Needed(gap=abs(gap), reason=reason)
+        return power.needed(self.noise, abs(gap), documents=self.documents, seeds=self.seeds)
 
     @property
     def excludes_zero(self) -> bool | None:
@@ -39,7 +55,10 @@ class GapResult(Result):
 
     def describe(self) -> str:
         gap = describe_estimate(self.gap, self.interval, self.reason)
-        return f"gap {gap}" if self.gap is None else f"gap={gap}, interval over {self.uncertainty}"
+        if self.gap is None:
+            return f"gap {gap}"
+        least = "" if self.detectable is None else f", detectable={self.detectable:.3g}"
+        return f"gap={gap}{least}, interval over {self.uncertainty}"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -74,7 +93,10 @@ class SpreadResult(Result):
 def average(seeds: Sequence[Measured]) -> Measured:
     """The mean of several seeds' results, with the variance between them added to its intervals."""
     checked = as_seeds(seeds)
-    return checked[0] if len(checked) == 1 else checked[0].mean_of(checked)
+    if len(checked) == 1:
+        return checked[0]
+    origins = tuple(origin for seed in checked for origin in origins_of(seed))
+    return replace(checked[0].mean_of(checked), origins=origins, copies=checked[0].copies)
 
 
 def compare(
@@ -83,14 +105,15 @@ def compare(
     """The gap a - b between two results of one analysis. Each side is a result, or a list of its seeds.
 
     Both sides must have been measured on the same documents. They share each bootstrap draw, and depths
-    are taken over the displacements that all of the results report.
+    are taken over the displacements that all of the results report. Where both sides have the same training
+    seeds, they are paired by seed too.
     """
     sides = [as_seeds(a), as_seeds(b)]
     samples = _samples(sides, draws, seed)
     if isinstance(samples, str):
         return GapResult(reason=samples)
-    first, second = samples.values
-    return gap_of_samples(first, second, samples.displacements, len(sides[0][0].document_keys()[0]))
+    gap = gap_of_samples(samples, [training_seeds(side) for side in sides])
+    return replace(gap, documents=len(sides[0][0].document_keys()[0]))
 
 
 def compare_shuffles(
@@ -107,20 +130,40 @@ def _samples(models: Sequence[Sequence[Measured]], draws: int, seed: int | Seque
     for result in everything:
         if result.reason or not result.document_keys():
             return result.reason or "a result has no sums"
-    return everything[0].samples_of(models, draws, seed) or FEW_SHARED
+    found = everything[0].samples_of(models, draws, seed)
+    if found is None:
+        return FEW_SHARED
+    return found._replace(documents=found.documents or len(everything[0].document_keys()[0]))
 
 
-def gap_of_samples(first: np.ndarray, second: np.ndarray, ks: Sequence[int], documents: int) -> GapResult:
-    """The gap between two samples [seeds, 1 + draws] that share their draws."""
+def seed_parts(terms: Sequence[np.ndarray], seeds: Sequence[Seeds]) -> tuple[list[np.ndarray], bool]:
+    """The independent means over seeds in a sum of signed `terms` [seeds], and whether they were paired.
+
+    One seed's variants share their first weights and their data order, so much of their noise cancels.
+    """
+    orders = seed_orders(seeds)
+    if orders is None:
+        return list(terms), False
+    return [np.sum([term[order] for term, order in zip(terms, orders, strict=True)], axis=0)], True
+
+
+def gap_of_samples(samples: Samples, seeds: Sequence[Seeds]) -> GapResult:
+    """The gap between two models' samples, given each model's training seeds."""
+    first, second = samples.values
+    assert samples.documents is not None
     gaps = first.mean(0) - second.mean(0)
+    parts, paired = seed_parts([first[:, 0], -second[:, 0]], seeds)
+    noise = Noise.of(gaps, parts, samples.documents)
     return GapResult(
         gap=float(gaps[0]),
-        interval=interval(gaps, [first[:, 0], second[:, 0]]),
-        uncertainty=uncertainty(len(first), len(second)),
+        interval=noise.around(gaps[0]),
+        uncertainty=uncertainty(len(first), len(second), paired=paired),
         a=float(first[:, 0].mean()),
         b=float(second[:, 0].mean()),
-        displacements=tuple(ks),
-        documents=documents,
+        displacements=tuple(samples.displacements),
+        seeds=min(len(first), len(second)),
+        detectable=power.detectable(noise),
+        noise=noise,
     )
 
 
@@ -148,45 +191,48 @@ def spread(
         raise ValueError("A spread is a range of depths. Give results of compression_depth.")
     check_fields(everything, DepthResult.definition)
 
-    samples: list[dict[str, np.ndarray]] = [{} for _ in models]
+    samples: dict[str, Samples] = {}
     for index, name in enumerate(sorted(a)):
         found = _samples([model[name] for model in models], draws, (seed, index))
         if isinstance(found, str):
             return SpreadResult(reason=f"on {name}, {found}")
-        for sample, values in zip(samples, found.values, strict=True):
-            sample[name] = values
-    return spread_of_samples(samples)
+        samples[name] = found
+    return spread_of_samples(samples, {name: [training_seeds(model[name]) for model in models] for name in a})
 
 
-def spread_of_samples(samples: Sequence[dict[str, np.ndarray]]) -> SpreadResult:
-    """The spread of one model or two, each a sample of depths [seeds, 1 + draws] for every corpus."""
-    ranges, extremes, depths = zip(*(_range(sample) for sample in samples), strict=True)
-    result = SpreadResult(
+def spread_of_samples(samples: Mapping[str, Samples], seeds: Mapping[str, Sequence[Seeds]]) -> SpreadResult:
+    """The spread of one model or two, from each corpus's samples of depths and training seeds."""
+    sides = range(len(next(iter(seeds.values()))))
+    depths = [{name: float(samples[name].values[side][:, 0].mean()) for name in samples} for side in sides]
+    ranges = [np.ptp([sample.values[side].mean(0) for sample in samples.values()], axis=0) for side in sides]
+
+    def bounds(signs: Mapping[int, int]) -> tuple[Interval, bool]:
+        """Of a signed sum of ranges. Only the extreme corpora count, and seeds are paired within each."""
+        terms: dict[str, list[tuple[np.ndarray, Seeds]]] = {}
+        for side, sign in signs.items():
+            for end, extreme in ((sign, max), (-sign, min)):
+                name = extreme(depths[side], key=depths[side].__getitem__)
+                terms.setdefault(name, []).append((end * samples[name].values[side][:, 0], seeds[name][side]))
+        found = [seed_parts(*zip(*within, strict=True)) for within in terms.values()]
+        values = np.sum([sign * ranges[side] for side, sign in signs.items()], axis=0)
+        documents = min(samples[name].documents or 0 for name in terms)
+        parts = [part for some, _ in found for part in some]
+        return interval(values, parts, documents=documents), all(seed_orders(seeds[name]) for name in terms)
+
+    own = [(max(low, 0.0), high) for (low, high), _ in (bounds({side: 1}) for side in sides)]
+    counts = [len(values) for sample in samples.values() for values in sample.values]
+    if len(sides) == 1:
+        covers = uncertainty(*counts) if min(counts) == 1 else DOCUMENTS_AND_SEEDS
+        return SpreadResult(spread=float(ranges[0][0]), interval=own[0], depths=depths[0], uncertainty=covers)
+    difference, paired = bounds({0: 1, 1: -1})
+    return SpreadResult(
         spread=float(ranges[0][0]),
-        interval=_range_interval(ranges[0], extremes[0]),
+        interval=own[0],
         depths=depths[0],
-        uncertainty=uncertainty(*(len(seeds) for sample in samples for seeds in sample.values())),
-    )
-    if len(samples) == 1:
-        return result
-    return replace(
-        result,
         other_spread=float(ranges[1][0]),
-        other_interval=_range_interval(ranges[1], extremes[1]),
+        other_interval=own[1],
         other_depths=depths[1],
         difference=float(ranges[0][0] - ranges[1][0]),
-        difference_interval=interval(ranges[0] - ranges[1], extremes[0] + extremes[1]),
+        difference_interval=difference,
+        uncertainty=uncertainty(*counts, paired=paired),
     )
-
-
-def _range(samples: dict[str, np.ndarray]) -> tuple[np.ndarray, list[np.ndarray], dict[str, float]]:
-    """The range in each draw, the seeds of the deepest and the shallowest corpus, and each corpus's depth."""
-    depths = {name: float(sample[:, 0].mean()) for name, sample in samples.items()}
-    order = sorted(depths, key=depths.__getitem__)
-    ranges = np.ptp([sample.mean(0) for sample in samples.values()], axis=0)
-    return ranges, [samples[order[0]][:, 0], samples[order[-1]][:, 0]], depths
-
-
-def _range_interval(ranges: np.ndarray, extremes: list[np.ndarray]) -> tuple[float, float]:
-    low, high = interval(ranges, extremes)
-    return max(low, 0.0), high

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .estimates import Estimate
-from .intervals import MIN_DOCUMENTS, ROUNDING, interval
+from .intervals import MIN_DOCUMENTS, ROUNDING, effective_documents, interval
 
 MAX_LAG = 20
 _FEW = f"an interval needs {MIN_DOCUMENTS} documents"
@@ -41,13 +41,14 @@ def similarity_statistics(
     reach = np.count_nonzero(holders >= min(MIN_DOCUMENTS, holders[0]))
     counts, sums, excess = np.einsum("bn,nsl->sbl", weights, table[..., :reach])
     sums, excess = sums / np.maximum(counts, 1), excess / np.maximum(counts, 1)
-    adjacent = _statistic(excess[:, 0])
+    effective = effective_documents(table[:, 0, 0])
+    adjacent = _statistic(excess[:, 0], effective)
     curve = dict(enumerate(excess[0].tolist(), 1))
     if (adjacent.interval[0] if adjacent.interval else excess[0, 0]) <= ROUNDING:
         decay = Estimate(reason="adjacent paragraphs are not shown to be more alike than any two")
     else:
-        decay = _decay(excess, fraction)
-    return _statistic(sums[:, 0]), adjacent, decay, curve
+        decay = _decay(excess, fraction, effective)
+    return _statistic(sums[:, 0], effective), adjacent, decay, curve
 
 
 def length_statistics(documents: Sequence[np.ndarray], weights: np.ndarray) -> list[Estimate]:
@@ -63,16 +64,19 @@ def length_statistics(documents: Sequence[np.ndarray], weights: np.ndarray) -> l
     deviation = np.sqrt(np.maximum(counts @ values**2 / total - mean**2, 0))
     doubled, whole = 2 * counts.cumsum(1), total[:, None]
     median = (values[(doubled >= whole).argmax(1)] + values[(doubled > whole).argmax(1)]) / 2
-    return [_statistic(sample) for sample in (mean, median, deviation / np.maximum(mean, ROUNDING))]
+    effective = effective_documents([*map(len, documents)])
+    return [
+        _statistic(sample, effective) for sample in (mean, median, deviation / np.maximum(mean, ROUNDING))
+    ]
 
 
-def _decay(excess: np.ndarray, fraction: float) -> Estimate:
+def _decay(excess: np.ndarray, fraction: float, documents: float) -> Estimate:
     """How far past lag 1 each curve [rows, lags] first falls to `fraction` of its start, interpolated."""
     reach = excess.shape[1]
     lengths = np.array([_crossing(curve, fraction * curve[0]) for curve in excess])
     if lengths[0] >= reach:
         return Estimate(reason=f"the excess has not fallen that far within {reach} paragraphs")
-    found = _statistic(lengths)
+    found = _statistic(lengths, documents)
     if found.interval and found.interval[1] > reach - 1:
         return Estimate(value=found.value, reason=f"the interval reaches past {reach} paragraphs")
     return found
@@ -87,7 +91,7 @@ def _crossing(curve: np.ndarray, level: float) -> float:
     return at - (level - curve[at]) / (curve[at - 1] - curve[at]) if at else 0.0
 
 
-def _statistic(sample: np.ndarray) -> Estimate:
+def _statistic(sample: np.ndarray, documents: float) -> Estimate:
     if len(sample) == 1:
         return Estimate(value=float(sample[0]), reason=_FEW)
-    return Estimate(value=float(sample[0]), interval=interval(sample))
+    return Estimate(value=float(sample[0]), interval=interval(sample, documents=documents))

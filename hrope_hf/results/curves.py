@@ -8,7 +8,7 @@ import numpy as np
 
 from hrope_hf.core.options import check_among, check_options, fields_of, option
 
-from .intervals import MIN_DOCUMENTS
+from .intervals import MIN_DOCUMENTS, effective_documents
 from .pairs import PairSums
 
 Baseline = Literal["same_paragraph", "all_pairs", "linear"]
@@ -58,6 +58,17 @@ def reported_displacements(models: Sequence[PairSums], candidates: Sequence[int]
         for k in candidates
         if all(n[:, k].sum() >= MIN_PAIRS and np.count_nonzero(n[:, k]) >= MIN_DOCUMENTS for n in pairs)
     ]
+
+
+def documents_at(models: Sequence[PairSums], displacements: Sequence[int]) -> list[float]:
+    """The effective number of documents behind each U(k), in the one of `models` that has the fewest."""
+    pairs = [model.counts.sum(2) for model in models]
+    return [min(effective_documents(n[:, k]) for n in pairs) for k in displacements]
+
+
+def documents_at_depth(models: Sequence[PairSums], displacements: Sequence[int], sample: np.ndarray) -> float:
+    """`documents_at` the lowest point of a sample of curves [models, 1 + draws, displacements]."""
+    return documents_at(models, [displacements[sample[:, 0].mean(0).argmin()]])[0]
 
 
 def matched_reach(model: PairSums) -> int:

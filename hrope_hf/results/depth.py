@@ -1,12 +1,11 @@
 """From per-document sums to a depth, with its intervals and checks. docs/methods.md defines each figure."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from hrope_hf.core.types import Record
 
@@ -14,19 +13,18 @@ from . import pairs
 from .curves import (
     BASELINES,
     MIN_PAIRS,
-    Baseline,
     CurveOptions,
     curve_sample,
     curves,
+    documents_at,
+    documents_at_depth,
     matched_reach,
-    point_curve,
     reported_displacements,
     vertex,
 )
 from .estimates import HeadMap, describe_estimate
 from .intervals import (
     DOCUMENTS_ONLY,
-    DRAWS,
     LEVEL,
     MIN_DOCUMENTS,
     ROUNDING,
@@ -64,7 +62,7 @@ class DepthResult(DocumentResult):
     depth_at: int | None = None
     interval: Interval | None = None
     reason: str | None = None
-    has_compression: bool | None = None  # the band lies below zero at some k
+    has_compression: bool | None = None  # at some k, the curve lies below the floor beyond a band
     uncertainty: str = DOCUMENTS_ONLY
     seed_depths: tuple[float, ...] = ()
 
@@ -99,6 +97,13 @@ class DepthResult(DocumentResult):
     head_depths: HeadMap | None = None  # only with by_head=True; pooled over documents
     layer_depths: list[float | None] | None = None
     sums: tuple[PairSums, ...] = ()  # one for each seed
+    floor_sums: tuple[PairSums, ...] = ()  # likewise; none where only the pooled floor was saved
+
+    def __post_init__(self) -> None:
+        # A result saved with only its pooled floor may hold claims that were tested against zero.
+        if self.floor and not self.floor_sums and (self.has_compression or self.has_well):
+            for name, value in _against_pooled_floor(self).items():
+                object.__setattr__(self, name, value)
 
     def describe(self) -> str:
         depth = describe_estimate(self.depth, self.interval, self.reason)
@@ -119,19 +124,20 @@ class DepthResult(DocumentResult):
             return unmeasured[0]
         # Heads of different seeds have nothing to do with one another, so their maps are not averaged.
         first, sums = seeds[0], [sums for seed in seeds for sums in seed.sums]
-        result = depth_from_sums(sums, CurveOptions.of(first), draws=first.draws, seed=first.seed)
-        shares = [len(seed.sums) for seed in seeds]
-        floor = {
-            k: float(np.average([seed.floor[k] for seed in seeds], weights=shares))
-            for k in result.curve
-            if all(k in seed.floor for seed in seeds)
-        }
-        return replace(
-            _with_floor(result, floor),
-            rotate_by=first.rotate_by,
-            group_by=first.group_by,
-            windows=first.windows,
+        floors = [floor for seed in seeds for floor in seed.floor_sums]
+        floors = floors if len(floors) == len(sums) else []
+        result = depth_from_sums(
+            sums, CurveOptions.of(first), draws=first.draws, seed=first.seed, floors=floors
         )
+        if not floors:
+            shares = [len(seed.sums) for seed in seeds]
+            floor = {
+                k: float(np.average([seed.floor[k] for seed in seeds], weights=shares))
+                for k in result.curve
+                if all(k in seed.floor for seed in seeds)
+            }
+            result = _with_floor(result, floor)
+        return replace(result, rotate_by=first.rotate_by, group_by=first.group_by, windows=first.windows)
 
     @classmethod
     def samples_of(
@@ -143,44 +149,14 @@ class DepthResult(DocumentResult):
         if len(ks) < options.points_needed:
             return None
         weights = draw_weights(len(sides[0][0].documents), draws, seed)
-        return Samples(
-            [
-                np.stack([curve_sample(sums, weights, options.baseline)[:, ks].min(1) for sums in side])
-                for side in sides
-            ],
-            ks,
+        samples = [
+            np.stack([curve_sample(sums, weights, options.baseline)[:, ks] for sums in side])
+            for side in sides
+        ]
+        documents = min(
+            documents_at_depth(side, ks, sample) for side, sample in zip(sides, samples, strict=True)
         )
-
-
-def estimate_depth(
-    maps: Iterable[tuple[object, ArrayLike, ArrayLike]],
-    *,
-    baseline: Baseline = CurveOptions.baseline,
-    min_displacement: int = CurveOptions.min_displacement,
-    max_displacement: int = CurveOptions.max_displacement,
-    draws: int = DRAWS,
-    seed: int = 0,
-) -> DepthResult:
-    """The compression curve of attention maps from any source, read one at a time.
-
-    Each item is one window: (document id, attention [T, T], paragraph ids [T]). The attention is weights,
-    not their logs, and its rows needn't sum to one. Windows with the same id are one document. A token whose
-    row and column are all zero is padding.
-    """
-    options = CurveOptions(
-        baseline=baseline, min_displacement=min_displacement, max_displacement=max_displacement
-    )
-    documents: dict[int, pairs.Arrays] = {}
-    totals: pairs.Arrays = {}
-    for name, attention, paragraph_ids in maps:
-        y, labels = _read_map(name, attention, paragraph_ids)
-        document = documents.setdefault(pairs.document_key(name), {})
-        if len(labels):
-            pairs.add_window(document, y, labels, max_displacement)
-            pairs.add_to_mean_map(totals, y)
-    for key, document in documents.items():
-        documents[key] = pairs.close_document(document)
-    return depth_from_documents(documents, totals, options, draws=draws, seed=seed)
+        return Samples([sample.min(2) for sample in samples], ks, documents)
 
 
 def depth_from_documents(
@@ -190,15 +166,25 @@ def depth_from_documents(
     *,
     draws: int,
     seed: int,
+    ranks: np.ndarray | None = None,
 ) -> DepthResult:
     """One model's depth and floor, from the records that `pairs.close_document` gives and the mean map."""
     sums = pairs.collect(documents, options.max_displacement)
-    result = depth_from_sums([sums], options, draws=draws, seed=seed)
-    result = replace(result, windows=int(totals.get("map/windows", [0])[0]))
-    if not result.curve:
-        return result
-    curve = point_curve(pairs.floor_sums(pairs.mean_map(totals), documents, sums), options.baseline)
-    return _with_floor(result, {k: float(curve[k]) for k in result.curve if np.isfinite(curve[k])})
+    floor = pairs.floor_sums(pairs.mean_map(totals), documents, sums)
+    result = depth_from_sums([sums], options, draws=draws, seed=seed, floors=[floor], ranks=ranks)
+    return replace(result, windows=int(totals.get("map/windows", [0])[0]))
+
+
+def _against_pooled_floor(result: DepthResult) -> Record:
+    """The claims that stand where the floor is known only as one curve, and not at matched distances."""
+    if result.has_compression and any(
+        high < result.floor[k] - ROUNDING for k, (_, high) in result.band.items() if k in result.floor
+    ):
+        return {}
+    if not result.has_well:
+        return {"has_compression": False}
+    reason = "no compression is shown, and the sums that would set the well against the floor weren't saved"
+    return {"has_compression": False, "has_well": None, "well_reason": reason}
 
 
 def _with_floor(result: DepthResult, floor: dict[int, float]) -> DepthResult:
@@ -208,10 +194,22 @@ def _with_floor(result: DepthResult, floor: dict[int, float]) -> DepthResult:
 
 
 def depth_from_sums(
-    seeds: Sequence[PairSums], options: CurveOptions, *, draws: int, seed: int
+    seeds: Sequence[PairSums],
+    options: CurveOptions,
+    *,
+    draws: int,
+    seed: int,
+    floors: Sequence[PairSums] = (),
+    ranks: np.ndarray | None = None,
 ) -> DepthResult:
-    """The depth of one model, or the mean depth of several seeds on the same documents."""
+    """The depth of one model, or the mean depth of several seeds on the same documents.
+
+    Args:
+        floors: Each seed's sums from position alone. Without them, the claims are tested against zero.
+        ranks: Each document's place in the draws, where that isn't the order of the keys.
+    """
     weights = draw_weights(len(seeds[0].documents), draws, seed)
+    weights = weights if ranks is None else weights[:, ranks]
     ks = reported_displacements(seeds, options.displacements)
     result = DepthResult(
         **asdict(options),
@@ -223,6 +221,7 @@ def depth_from_sums(
         draws=draws,
         seed=seed,
         sums=tuple(seeds),
+        floor_sums=tuple(floors),
     )
     if len(ks) < options.points_needed:
         result = not_identifiable(result, _shortage(result, ks))
@@ -231,29 +230,49 @@ def depth_from_sums(
 
     reach = min(matched_reach(sums) for sums in seeds)
     order = sorted(BASELINES, key=lambda name: name != options.baseline)
-    by_seed = [curves(sums, weights, order, reach=reach) for sums in seeds]
-    samples = {name: np.stack([curve[name] for curve in by_seed]) for name in by_seed[0]}
-    sample = samples[options.baseline][..., ks]
-    curve, band = sample[:, 0].mean(0), simultaneous_band(sample)
+    samples = _seed_curves(seeds, weights, order, reach)
+    # The curves are linear in y, so these are the curves of what position alone doesn't explain.
+    floor = _seed_curves(floors, weights, order[:1], reach)
+    excess = {name: samples[name] - floor[name] for name in floor} or samples
+    sample, documents = samples[options.baseline][..., ks], documents_at(seeds, ks)
+    curve, band = sample[:, 0].mean(0), simultaneous_band(sample, documents=documents)
     result = replace(
         result, curve=dict(zip(ks, curve.tolist(), strict=True)), band=dict(zip(ks, band, strict=True))
     )
+    if floors:
+        result = _with_floor(result, {k: float(floor[options.baseline][:, 0, k].mean()) for k in ks})
     if result.reason:
         return result
 
-    depths = {name: mean_and_interval(samples[name][..., ks].min(2)) for name in BASELINES}
+    deepest = documents_at_depth(seeds, ks, sample)
+    depths = {name: mean_and_interval(samples[name][..., ks].min(2), documents=deepest) for name in BASELINES}
+    beyond = simultaneous_band(excess[options.baseline][..., ks], documents=documents)
+    matched = {k: count for k, count in zip(ks, documents, strict=True) if k <= reach}
+    well = _well_fields(matched, samples.get("matched"))
+    if well.get("has_well") and not _well_fields(matched, excess["matched"])["has_well"]:
+        well |= {
+            "has_well": False,
+            "well_reason": "the matched curve has no well once its floor is taken away",
+        }
     return replace(
         result,
         depth=depths[options.baseline][0],
         interval=depths[options.baseline][1],
         depth_at=ks[curve.argmin()],
         seed_depths=tuple(sample[:, 0].min(1).tolist()),
-        has_compression=any(high < -ROUNDING for _, high in band),
+        has_compression=any(high < -ROUNDING for _, high in beyond),
         baseline_depths={name: depth for name, (depth, _) in depths.items()},
         baseline_intervals={name: bounds for name, (_, bounds) in depths.items()},
-        **_vertex_fields(ks, sample),
-        **_well_fields([k for k in ks if k <= reach], samples.get("matched")),
+        **_vertex_fields(ks, sample, deepest),
+        **well,
     )
+
+
+def _seed_curves(
+    seeds: Sequence[PairSums], weights: np.ndarray, baselines: Sequence[str], reach: int
+) -> dict[str, np.ndarray]:
+    by_seed = [curves(sums, weights, baselines, reach=reach) for sums in seeds]
+    return {name: np.stack([curve[name] for curve in by_seed]) for name in (by_seed[0] if seeds else ())}
 
 
 def not_identifiable(result: DepthResult, reason: str) -> DepthResult:
@@ -271,7 +290,7 @@ def _shortage(result: DepthResult, reported: list[int]) -> str:
     )
 
 
-def _vertex_fields(ks: list[int], sample: np.ndarray) -> Record:
+def _vertex_fields(ks: list[int], sample: np.ndarray, documents: float) -> Record:
     if len(ks) < 3:
         return {"vertex_reason": "a quadratic fit needs three displacements"}
     place, depth, convex = (
@@ -285,16 +304,21 @@ def _vertex_fields(ks: list[int], sample: np.ndarray) -> Record:
     fields = {"vertex_depth": float(depth[:, 0].mean()), "vertex_at": float(place[:, 0].mean())}
     if found.mean() < LEVEL:
         return {**fields, "vertex_reason": f"no interval: only {found.mean():.0%} of the draws have a vertex"}
-    return {**fields, "vertex_interval": interval(depth[:, found].mean(0), [depth[:, 0]])}
+    bounds = interval(depth[:, found].mean(0), [depth[:, 0]], documents=documents)
+    return {**fields, "vertex_interval": bounds}
 
 
-def _well_fields(ks: list[int], matched: np.ndarray | None) -> Record:
-    """Judge the well on the matched curve, a sample [seeds, 1 + draws, reach + 1] from k = 0."""
+def _well_fields(documents: Mapping[int, float], matched: np.ndarray | None) -> Record:
+    """Judge the well on the matched curve, a sample [seeds, 1 + draws, reach + 1] from k = 0.
+
+    `documents` has the effective number at each k that counts.
+    """
+    ks = list(documents)
     too_short = "the matched curve has fewer than three points. Use more documents."
     if matched is None or not ks:
         return {"well_reason": too_short}
     curve = dict(zip(ks, matched[:, 0, ks].mean(0).tolist(), strict=True))
-    band = dict(zip(ks, simultaneous_band(matched[..., ks]), strict=True))
+    band = dict(zip(ks, simultaneous_band(matched[..., ks], documents=list(documents.values())), strict=True))
     fields = {"matched_curve": curve, "matched_band": band}
     if len(ks) < 3:
         return {**fields, "well_reason": too_short}
@@ -307,7 +331,8 @@ def _well_fields(ks: list[int], matched: np.ndarray | None) -> Record:
     rim = max((k for k in ks if k > bottom), key=curve.__getitem__)
     choices = list(itertools.combinations(ks, 2))
     rises = np.stack([matched[..., later] - matched[..., earlier] for earlier, later in choices], axis=-1)
-    bounds = simultaneous_band(rises)[choices.index((bottom, rim))]
+    fewest = [min(documents[k] for k in choice) for choice in choices]
+    bounds = simultaneous_band(rises, documents=fewest)[choices.index((bottom, rim))]
     has_well = bounds[0] > ROUNDING
     return {
         **fields,
@@ -316,26 +341,3 @@ def _well_fields(ks: list[int], matched: np.ndarray | None) -> Record:
         "has_well": has_well,
         "well_reason": None if has_well else "the rebound after the minimum is within its interval",
     }
-
-
-def _read_map(name: object, weights: ArrayLike, paragraph_ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Check one of the caller's windows, and return its y and labels without padding."""
-    attention = np.asarray(
-        weights.detach().cpu().double() if hasattr(weights, "detach") else weights, np.float64
-    )
-    labels = np.asarray(paragraph_ids.cpu() if hasattr(paragraph_ids, "cpu") else paragraph_ids)
-    if labels.ndim != 1 or attention.shape != 2 * labels.shape or labels.dtype.kind not in "iu":
-        raise ValueError(
-            f"Document {name!r} has attention of shape {attention.shape} and {labels.dtype} paragraph ids of "
-            f"shape {labels.shape}. Give one window at a time: attention [T, T] and integer ids [T]."
-        )
-    attention = np.tril(attention)
-    if not (np.isfinite(attention).all() and (attention >= 0).all()):
-        raise ValueError(f"Document {name!r} has negative or non-finite attention. Give weights, not logs.")
-    real = attention.any(0) | attention.any(1)
-    if not real.all():
-        attention, labels = attention[np.ix_(real, real)], labels[real]
-    labels = labels.astype(np.int64)
-    if (np.diff(labels) < 0).any():
-        raise ValueError(f"The paragraph ids of document {name!r} fall. Number paragraphs in reading order.")
-    return pairs.take_log(attention), labels

@@ -7,7 +7,15 @@ from typing import ClassVar
 import numpy as np
 
 from .estimates import HeadMap, describe_estimate
-from .intervals import DOCUMENTS_ONLY, MIN_DOCUMENTS, Interval, draw_weights, mean_and_interval, uncertainty
+from .intervals import (
+    DOCUMENTS_ONLY,
+    MIN_DOCUMENTS,
+    Interval,
+    draw_weights,
+    effective_documents,
+    mean_and_interval,
+    uncertainty,
+)
 from .seeds import DocumentResult, Samples
 
 
@@ -68,9 +76,14 @@ class EditResult(DocumentResult):
         cls, models: Sequence[Sequence["EditResult"]], draws: int, seed: int | Sequence[int]
     ) -> Samples:
         weights = draw_weights(len(models[0][0].sums[0].documents), draws, seed)
-        return Samples(
-            [effect_sample([sums for result in seeds for sums in result.sums], weights) for seeds in models]
-        )
+        sides = [[sums for result in seeds for sums in result.sums] for seeds in models]
+        documents = min(map(site_documents, sides))
+        return Samples([effect_sample(side, weights) for side in sides], documents=documents)
+
+
+def site_documents(seeds: Sequence[SiteSums]) -> float:
+    """The effective number of documents behind a mean over sites."""
+    return min(effective_documents(sums.counts) for sums in seeds)
 
 
 def effect_sample(seeds: Sequence[SiteSums], weights: np.ndarray) -> np.ndarray:
@@ -94,5 +107,5 @@ def effect_from_sums(template: EditResult, seeds: Sequence[SiteSums]) -> EditRes
         )
         return replace(result, effect=None, interval=None, seed_effects=(), reason=reason)
     sample = effect_sample(seeds, draw_weights(len(seeds[0].documents), result.draws, result.seed))
-    effect, bounds = mean_and_interval(sample)
+    effect, bounds = mean_and_interval(sample, documents=site_documents(seeds))
     return replace(result, effect=effect, interval=bounds, seed_effects=tuple(sample[:, 0].tolist()))

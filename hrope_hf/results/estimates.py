@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .intervals import MIN_DOCUMENTS, Interval, draw_weights, interval
+from .intervals import MIN_DOCUMENTS, Interval, draw_weights, effective_documents, interval
 from .pairs import Arrays, add_padded
 
 NOT_IDENTIFIABLE = "not identifiable"
@@ -98,16 +98,18 @@ class Bootstrap:
 
     def summarize(self, sample: np.ndarray, *names: str) -> Estimate:
         """A sample [1 + draws] that was worked out from the entries `names`, or else from every document."""
-        counts = (np.count_nonzero(self.table(name)[:, 1]) for name in names)
-        return _summarize(sample, min(counts, default=len(self.records)))
+        sizes = [self.table(name)[:, 1] for name in names] or [np.ones(len(self.records))]
+        return _summarize(sample, sizes)
 
     def _ratio(self, cells: np.ndarray) -> Estimate:
-        return _summarize(divide(*(self.weights @ cells).T), np.count_nonzero(cells[:, 1]))
+        return _summarize(divide(*(self.weights @ cells).T), [cells[:, 1]])
 
 
-def _summarize(sample: np.ndarray, documents: int | np.integer) -> Estimate:
+def _summarize(sample: np.ndarray, sizes: Sequence[np.ndarray]) -> Estimate:
+    """`sizes` has each document's count, for each mean that went into the sample."""
     if np.isnan(sample[0]):
         return Estimate()
-    return Estimate(
-        float(sample[0]), interval(sample[~np.isnan(sample)]) if documents >= MIN_DOCUMENTS else None
-    )
+    if min(map(np.count_nonzero, sizes)) < MIN_DOCUMENTS:
+        return Estimate(float(sample[0]))
+    documents = min(map(effective_documents, sizes))
+    return Estimate(float(sample[0]), interval(sample[~np.isnan(sample)], documents=documents))

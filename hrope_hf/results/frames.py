@@ -12,7 +12,7 @@ from .intervals import Interval
 
 Key = tuple[object, ...]
 # Results keep these for `compare`. They are no findings.
-_WORKING_DATA = ("sums", "samples")
+_WORKING_DATA = ("sums", "samples", "origins", "noise")
 
 
 def tidy(result: object, intervals: Mapping[str, str]) -> pd.DataFrame:

@@ -4,19 +4,65 @@ A *sample* is an array [seeds, 1 + draws, ...]: a figure on all the documents, a
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 Interval = tuple[float, float]
 
 DOCUMENTS_ONLY = "documents only"
 DOCUMENTS_AND_SEEDS = "documents and seeds"
+PAIRED_SEEDS = "documents and paired seeds"
 LEVEL = 0.95
+NORMAL = float(special.ndtri((1 + LEVEL) / 2))
 DRAWS = 2000
 MIN_DOCUMENTS = 10
 # Differences below this are rounding in float32 sums, and support no claim.
 ROUNDING = 1e-5
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How much a figure would vary with other documents, and with other seeds."""
+
+    documents: float  # their effective number
+    document_variance: float  # of one such document
+    seeds: tuple[tuple[int, float], ...] = ()  # for each mean over seeds: their number, and one's variance
+
+    @classmethod
+    def of(cls, values: np.ndarray, seeds: Sequence[np.ndarray], documents: float) -> Self:
+        """See `interval`. The draws' spread is taken about the figure, so that it holds their bias too."""
+        error = np.quantile(np.abs(values[1:] - values[0]), LEVEL) / NORMAL
+        return cls.of_error(float(error), seeds, documents)
+
+    @classmethod
+    def of_error(cls, error: float, seeds: Sequence[np.ndarray], documents: float) -> Self:
+        documents = max(float(documents), 2.0)
+        groups = tuple((len(group), float(group.var(ddof=1))) for group in seeds if len(group) > 1)
+        # A bootstrap divides by n where a sample variance divides by n - 1.
+        return cls(documents, error**2 * documents**2 / (documents - 1), groups)
+
+    def parts(self) -> list[tuple[float, float]]:
+        """The figure's variance from documents and from seeds, each with its degrees of freedom."""
+        seeds = sum(variance / count for count, variance in self.seeds)
+        parts = [(self.document_variance / self.documents, self.documents - 1)]
+        if seeds > 1e-30:
+            welch = seeds**2 / sum((variance / count) ** 2 / (count - 1) for count, variance in self.seeds)
+            parts.append((seeds, welch))
+        return parts
+
+    def around(self, centre: float, normal: float = NORMAL) -> Interval:
+        """Each part has its own Student's t (Banerjee). Pooled degrees of freedom fail on two seeds."""
+        half = np.sqrt(sum(student(freedom, normal) ** 2 * variance for variance, freedom in self.parts()))
+        return float(centre - half), float(centre + half)
+
+
+def student(freedom: float, normal: float = NORMAL) -> float:
+    """The value of Student's t that leaves the same tail as `normal`."""
+    return float(special.stdtrit(freedom, special.ndtr(normal)))
 
 
 def draw_weights(documents: int, draws: int, seed: int | Sequence[int]) -> np.ndarray:
@@ -30,56 +76,44 @@ def draw_weights(documents: int, draws: int, seed: int | Sequence[int]) -> np.nd
     return weights
 
 
-def interval(values: np.ndarray, seeds: Sequence[np.ndarray] = ()) -> Interval:
-    """The percentile interval of `values` [1 + draws].
+def effective_documents(sizes: ArrayLike) -> float:
+    """How many equal documents these are worth (Kish), given the weight of each in a mean."""
+    weights = np.asarray(sizes, np.float64)
+    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
 
-    `seeds` has, for each mean over seeds that went into the figure, the seeds' own values.
+
+def interval(values: np.ndarray, seeds: Sequence[np.ndarray] = (), *, documents: float) -> Interval:
+    """The interval of `values` [1 + draws].
+
+    Args:
+        seeds: For each mean over seeds that went into the figure, the seeds' own values.
+        documents: `effective_documents` of those that were drawn.
     """
-    low, high = np.quantile(values[1:], [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
-    if any(len(group) > 1 for group in seeds):
-        normal = special.ndtri((1 + LEVEL) / 2)
-        variance, critical = _seed_variance(values[1:].var(), seeds, normal)
-        errors = np.maximum([values[0] - low, high - values[0]], 0) / normal
-        below, above = critical * np.sqrt(errors**2 + variance)
-        low, high = values[0] - below, values[0] + above
-    return float(low), float(high)
+    return Noise.of(values, seeds, documents).around(values[0])
 
 
-def mean_and_interval(sample: np.ndarray) -> tuple[float, Interval]:
+def mean_and_interval(sample: np.ndarray, *, documents: float) -> tuple[float, Interval]:
     """The mean over seeds of a sample [seeds, 1 + draws], and its interval."""
-    return float(sample[:, 0].mean()), interval(sample.mean(0), [sample[:, 0]])
+    return float(sample[:, 0].mean()), interval(sample.mean(0), [sample[:, 0]], documents=documents)
 
 
-def simultaneous_band(sample: np.ndarray) -> list[Interval]:
+def simultaneous_band(sample: np.ndarray, *, documents: Sequence[float]) -> list[Interval]:
     """Intervals that hold together for all the points of a sample [seeds, 1 + draws, points]."""
     values = sample.mean(0)
     errors = values[1:].std(0)
     worst = (np.abs(values[1:] - values[0]) / np.maximum(errors, 1e-12)).max(1)
-    normal = float(np.quantile(worst, LEVEL))
-    band = []
-    for point, (centre, error) in enumerate(zip(values[0], errors, strict=True)):
-        variance, critical = 0.0, normal
-        if len(sample) > 1:
-            # The documents may not vary at all, and a band is never narrower than one interval.
-            bounded = float(np.clip(normal, special.ndtri((1 + LEVEL) / 2), 5))
-            variance, critical = _seed_variance(error**2, [sample[:, 0, point]], bounded)
-        half = critical * np.sqrt(error**2 + variance)
-        band.append((float(centre - half), float(centre + half)))
-    return band
+    # The documents may not vary at all, and a band is never narrower than one interval.
+    normal = float(np.clip(np.quantile(worst, LEVEL), NORMAL, 5))
+    return [
+        Noise.of_error(error, [seeds], count).around(centre, normal)
+        for centre, error, seeds, count in zip(values[0], errors, sample[:, 0].T, documents, strict=True)
+    ]
 
 
-def uncertainty(*seeds: int) -> str:
+def uncertainty(*seeds: int, paired: bool = False) -> str:
     """What an interval accounts for, given the number of seeds of each model behind it."""
-    if min(seeds) > 1:
+    if min(seeds) == 1:
+        return DOCUMENTS_ONLY if max(seeds) == 1 else "documents, and the seeds of some models"
+    if len(seeds) == 1:
         return DOCUMENTS_AND_SEEDS
-    return DOCUMENTS_ONLY if max(seeds) == 1 else "documents, and the seeds of some models"
-
-
-def _seed_variance(documents: float, seeds: Sequence[np.ndarray], normal: float) -> tuple[float, float]:
-    """The variance that seeds add, and the t value that replaces `normal` since seeds are few (Welch)."""
-    parts = [(group.var(ddof=1) / len(group), len(group) - 1) for group in seeds if len(group) > 1]
-    variance = sum(part for part, _ in parts)
-    if variance < 1e-30:
-        return 0.0, normal
-    freedom = (documents + variance) ** 2 / sum(part**2 / degrees for part, degrees in parts)
-    return variance, float(special.stdtrit(min(freedom, 1e6), special.ndtr(normal)))
+    return PAIRED_SEEDS if paired else "documents and unpaired seeds"

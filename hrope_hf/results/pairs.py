@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -83,17 +83,21 @@ def add_to_mean_map(totals: Arrays, y: np.ndarray) -> None:
     """Add a window to the running sum of y(i, j) across windows, from which the floor comes."""
     for start, stop in _row_blocks(len(y)):
         # By blocks of rows, which leaves out the empty upper triangle.
-        name = f"map/{start}"
-        totals[name] = add_padded(totals.get(name), y[start:stop, :stop].astype(np.float64))
+        block = y[start:stop, :stop].astype(np.float64)
+        hidden = block == -np.inf
+        block[hidden] = 0
+        for name, part in ((f"map/{start}", block), (f"seen/{start}", (~hidden).astype(np.int32))):
+            totals[name] = add_padded(totals.get(name), part)
     totals["map/windows"] = add_padded(totals.get("map/windows"), np.ones(len(y)))
 
 
 def mean_map(totals: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The mean of y(i, j) over the windows that reach position i: float32 [T, T]."""
-    windows = totals.get("map/windows", np.zeros(0))
-    mean = np.zeros((len(windows), len(windows)), np.float32)
-    for start, stop in _row_blocks(len(windows)):
-        mean[start:stop, :stop] = totals[f"map/{start}"] / windows[start:stop, None]
+    """The mean of y(i, j) over the windows in which i sees j: float32 [T, T], -inf if in none."""
+    length = len(totals.get("map/windows", ()))
+    mean = np.full((length, length), -np.inf, np.float32)
+    for start, stop in _row_blocks(length):
+        seen = totals[f"seen/{start}"]
+        np.divide(totals[f"map/{start}"], seen, out=mean[start:stop, :stop], where=seen > 0)
     return mean
 
 
@@ -146,12 +150,18 @@ def collect(documents: Mapping[int, Arrays], max_displacement: int) -> PairSums:
 
 
 def floor_sums(y: np.ndarray, documents: Mapping[int, Arrays], measured: PairSums) -> PairSums:
-    """The one map `y` scored on every window's labels, pooled, at the distances of `measured`."""
+    """The one map `y` scored on every window's labels, for the documents and distances of `measured`."""
     max_displacement = measured.sums.shape[1] - 2
-    cells = np.zeros((2, max_displacement + 2, len(y)))
-    for labels in window_labels(documents):
-        cells = add_padded(cells, window_cells(y, labels, max_displacement))
-    return pool(cells, measured.distances)
+    sums, counts, moments = map(np.zeros_like, (measured.sums, measured.counts, measured.moments))
+    for row, key in enumerate(measured.documents.tolist()):
+        cells = np.zeros((2, max_displacement + 2, len(y)))
+        for labels in window_labels({key: documents[key]}):
+            cells = add_padded(cells, window_cells(y, labels, max_displacement))
+        sums[row], counts[row] = cells[..., measured.distances]
+        moments[row] = _moments(cells)
+    # They differ only where windows hide different pairs.
+    counts = measured.counts if np.array_equal(counts, measured.counts) else counts
+    return replace(measured, sums=sums, counts=counts, moments=moments)
 
 
 def pool(cells: np.ndarray, distances: np.ndarray) -> PairSums:

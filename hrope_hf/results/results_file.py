@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -18,6 +18,8 @@ from hrope_hf.core.types import Record, StrPath
 from hrope_hf.core.versions import package_versions
 
 from .base import Result, decode, encode
+from .origins import Origin, training_traits
+from .seeds import DocumentResult
 
 SCHEMA_VERSION = 1
 RESULTS_FILE = "results.json"
@@ -32,6 +34,7 @@ class CorpusRecord:
     source: str | None = None
     split: str | None = None
     rules: str | None = None
+    copies: int = 0  # documents that were left out because they repeat another
     results: dict[str, Result] = field(default_factory=dict)  # those that need no model
 
 
@@ -58,6 +61,27 @@ class Results(Displayable):
     seeds: list[int] = field(default_factory=list)
     corpora: dict[str, CorpusRecord] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for run in self.runs:
+            run.results = {name: self._with_origin(run, result) for name, result in run.results.items()}
+
+    def _with_origin(self, run: Run, result: Result) -> Result:
+        """Add what the run knows to one seed's result that was saved without it."""
+        if not isinstance(result, DocumentResult) or len(result.document_keys()) != 1:
+            return result
+        seed = (run.training or {}).get("settings", {}).get("seed") if run.seed is None else run.seed
+        if result.origins:
+            (origin,) = result.origins
+            return replace(result, origins=(replace(origin, seed=seed),)) if origin.seed is None else result
+        traits = {"variant": run.variant, **training_traits(run.training, run.step)}
+        if seed is None:
+            traits["checkpoint"] = run.model
+        if self.settings.get("context"):
+            traits["context"] = self.settings["context"]
+        if run.corpus in self.corpora:
+            traits["rules"] = self.corpora[run.corpus].rules
+        return replace(result, origins=(Origin(seed=seed, traits=traits),))
 
     def __repr__(self) -> str:
         models = list(dict.fromkeys(run.model for run in self.runs))

@@ -1,11 +1,14 @@
 """Results that keep each document's part, and so can be averaged over seeds and compared later."""
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from .base import Result
+from .base import CorpusResult, encode
+from .origins import Origin, check_seeds, digest
 
 
 class Samples(NamedTuple):
@@ -13,16 +16,19 @@ class Samples(NamedTuple):
 
     values: list[np.ndarray]  # for each model, [seeds, 1 + draws]
     displacements: Sequence[int] = ()  # the k that a depth was taken over
+    documents: float | None = None  # `effective_documents`, where they weigh unequally
 
 
-class DocumentResult(Result):
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DocumentResult(CorpusResult):
     """Subclass this in place of `Result`, and `average` and `compare` take the result."""
 
     # Results must agree on the first fields to be compared, and on the second too to be seeds of one model.
     definition: ClassVar[tuple[str, ...]] = ()
     setup: ClassVar[tuple[str, ...]] = ()
 
-    reason: str | None
+    reason: str | None = None
+    origins: tuple[Origin, ...] = ()  # one for each seed; `Subject.stamp` and `average` fill it in
 
     def document_keys(self) -> list[np.ndarray]:
         """The documents that each seed was measured on; none if nothing was measured."""
@@ -49,11 +55,31 @@ def as_seeds(side: Measured | Sequence[Measured]) -> list[Measured]:
     seeds = list(side) if isinstance(side, Sequence) else [side]
     if not seeds or not all(isinstance(seed, DocumentResult) for seed in seeds):
         raise ValueError(
-            f"Expected a depth, merge, split or shuffle result, or a list of them, and got {side!r}."
+            f"Expected a depth or another result with sums by document, or a list of them, and got {side!r}."
         )
     check_comparable(seeds)
     check_fields(seeds, seeds[0].setup)
+    if len(seeds) > 1:
+        check_seeds([origin for seed in seeds for origin in origins_of(seed)])
     return seeds
+
+
+def origins_of(result: DocumentResult) -> tuple[Origin, ...]:
+    """One for each seed. A result that doesn't say what it was measured on is known by its numbers."""
+    origins = result.origins or (Origin(),) * len(result.document_keys())
+    if all(origin.weights or origin.seed is not None for origin in origins):
+        return origins
+    content = digest(encode(result, lambda array: {"hash": hashlib.sha256(array.tobytes()).hexdigest()}))
+    return tuple(
+        replace(origin, weights=origin.weights or f"{content}-{index}")
+        for index, origin in enumerate(origins)
+    )
+
+
+def training_seeds(seeds: Sequence[DocumentResult]) -> list[int | None]:
+    return [
+        origin.seed for seed in seeds for origin in seed.origins or [Origin()] * len(seed.document_keys())
+    ]
 
 
 def check_comparable(results: Sequence[DocumentResult]) -> None:
@@ -63,6 +89,11 @@ def check_comparable(results: Sequence[DocumentResult]) -> None:
         )
     check_fields(results, results[0].definition)
     if len({keys.tobytes() for result in results for keys in result.document_keys()}) > 1:
+        if len({origin.weights is None for result in results for origin in result.origins}) > 1:
+            raise ValueError(
+                "Some of these results were saved by hrope_hf 0.1.0, which knew a document by its name as "
+                "well as its text, so they count as on different documents. Measure those checkpoints again."
+            )
         raise ValueError(
             "These results were measured on different documents, so they can't be compared. "
             "Measure them with the same corpus, split, max_documents and seed."

@@ -19,6 +19,7 @@ class ShuffleDraws:
     documents: np.ndarray  # as in PairSums
     displacements: tuple[int, ...]
     curves: np.ndarray  # float32 [1 + permutations, 1 + draws, displacements]; the true order is first
+    effective: float | None = None  # the effective number of documents, where it was saved
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -74,7 +75,11 @@ class ShuffleResult(DocumentResult):
     ) -> Samples | None:
         """On the draws that the results were measured with, since those are all that they keep."""
         ks = _shared_displacements([result for seeds in models for result in seeds])
-        return Samples([_changes(_curves(seeds, ks)) for seeds in models], ks) if ks else None
+        if not ks:
+            return None
+        return Samples(
+            [_changes(_curves(seeds, ks)) for seeds in models], ks, min(map(shuffle_documents, models))
+        )
 
 
 def change_from_curves(seeds: Sequence[ShuffleResult]) -> ShuffleResult:
@@ -86,7 +91,7 @@ def change_from_curves(seeds: Sequence[ShuffleResult]) -> ShuffleResult:
         return ShuffleResult(reason=FEW_SHARED, group_by=first.group_by, documents=first.documents)
     curves = _curves(seeds, ks)
     changes = _changes(curves)
-    change, bounds = mean_and_interval(changes)
+    change, bounds = mean_and_interval(changes, documents=shuffle_documents(seeds))
     observed = curves[:, :, 0]
     return replace(
         first,
@@ -105,6 +110,11 @@ def change_from_curves(seeds: Sequence[ShuffleResult]) -> ShuffleResult:
 def change_sample(result: ShuffleResult) -> np.ndarray:
     """The change in depth in each draw: [seeds, 1 + draws]."""
     return _changes(_curves([result], list(result.curve)))
+
+
+def shuffle_documents(results: Sequence[ShuffleResult]) -> float:
+    """The effective number behind the results' changes."""
+    return min(sample.effective or len(sample.documents) for result in results for sample in result.samples)
 
 
 def _curves(results: Sequence[ShuffleResult], ks: list[int]) -> np.ndarray:

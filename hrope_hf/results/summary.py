@@ -10,7 +10,7 @@ from .comparisons import GapResult, SpreadResult, average, compare, spread
 from .depth import DepthResult
 from .effects import EditResult
 from .results_file import Results
-from .seeds import DocumentResult
+from .seeds import DocumentResult, as_seeds
 
 # Each model on its own labels, and every model on the text's.
 DEPTHS = ("depth", "depth_text")
@@ -48,6 +48,7 @@ def summarize(results: Results) -> Summary:
                 if isinstance(result, DepthResult | EditResult):
                     named.setdefault(name, []).append(result)
 
+    check_runs(results)
     summary = Summary(
         averages={
             corpus: {
@@ -80,6 +81,20 @@ def summarize(results: Results) -> Summary:
                 ranges = _or_reason(SpreadResult, partial(spread, *sides), sides[0][shared[0]][0])
                 summary.spreads.append(Comparison(corpus=None, name=name, a=a, b=b, result=ranges))
     return summary
+
+
+def check_runs(results: Results) -> None:
+    """Refuse runs that share a name, and so would be pooled, unless they are seeds of one model."""
+    groups: dict[tuple[str, str, int | None, str], list[DocumentResult]] = {}
+    for run in results.runs:
+        for name, result in run.results.items():
+            if isinstance(result, DocumentResult):
+                groups.setdefault((run.corpus, run.model, run.step, name), []).append(result)
+    for (corpus, model, _, _), seeds in groups.items():
+        try:
+            as_seeds(seeds)
+        except ValueError as error:
+            raise ValueError(f"The runs called {model!r} on {corpus!r} can't be pooled. {error}") from None
 
 
 def _pairs(variants: dict[str, str | None]) -> list[tuple[str, str | None]]:

@@ -101,7 +101,7 @@ def check_corpus(jobs: Sequence[Job]) -> tuple[Dataset, dict[str, str]]:
     held_out = training.read_held_out()
     digest = data_hash(corpus_hash(training.read_training()), corpus_hash(held_out))
 
-    sample, _ = select_documents(held_out, analysis.settings)
+    sample = select_documents(held_out, analysis.settings).documents
     # A BPE of the sample is quick to train, and finds the paragraphs that the real one will.
     tokenizer = make_tokenizer(training, sample)
     windows = make_windows(sample, tokenizer, training.context)

@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 import pytest
 from planted import planted_maps, well
+from scipy.stats import ttest_1samp
 
 from hrope_hf import plot
 from hrope_hf.analysis import (
@@ -267,4 +268,5 @@ def test_losses_are_means_over_seeds():
 
     found = findings(trained(0, 2.0), trained(1, 3.0))
     assert line(block(losses, found, Chart, "losses").figure.axes[0], "m") == [[1, 3.5], [3, 2.5]]
-    assert block(losses, found, Table, "losses").rows[0][3] == Number(2.5, (2.0, 3.0), spec=".3f")
+    loss = block(losses, found, Table, "losses").rows[0][3]
+    assert (loss.value, *loss.interval) == pytest.approx((2.5, *ttest_1samp([2, 3], 0).confidence_interval()))

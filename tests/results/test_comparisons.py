@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from planted import planted_maps, well
@@ -5,6 +7,7 @@ from scipy import stats
 
 from hrope_hf.analysis import (
     EditResult,
+    GapResult,
     Results,
     Run,
     average,
@@ -14,6 +17,7 @@ from hrope_hf.analysis import (
     summarize,
 )
 from hrope_hf.results.effects import SiteSums, effect_from_sums
+from hrope_hf.results.origins import Origin
 
 
 def depth(scale=1.0, *, shift=0.0, baseline="same_paragraph", **maps):
@@ -26,6 +30,19 @@ def depth(scale=1.0, *, shift=0.0, baseline="same_paragraph", **maps):
 def effect(means, counts):
     sums = SiteSums(documents=np.arange(len(counts)), sums=means * counts, counts=counts)
     return effect_from_sums(EditResult(edit="merge"), [sums])
+
+
+def trained(result, seed, **traits):
+    return replace(result, origins=(Origin(seed=seed, weights=f"of {seed}", traits=traits),))
+
+
+def level_seeds(values, seeds, noise=0.0):
+    """Effects whose documents differ by the same `noise` in every seed."""
+    wobble = noise * stats.zscore(np.random.default_rng(0).normal(size=40), ddof=1)
+    return [
+        trained(effect(value + wobble, np.ones(40, int)), seed)
+        for value, seed in zip(values, seeds, strict=True)
+    ]
 
 
 def test_a_gap_is_paired_on_the_same_draws():
@@ -85,9 +102,103 @@ def test_seeds_alone_give_students_interval():
     assert compare(mean, average(others)) == compare(seeds, others)
 
 
-def test_equal_seeds_add_nothing_to_the_documents_interval():
-    one = depth(jitter=0.5)
-    assert average([one, one]).interval == pytest.approx(one.interval)
+def test_seeds_that_agree_add_nothing_to_the_documents_interval():
+    seeds = level_seeds([1, 1], [0, 1], noise=1)
+    assert average(seeds).interval == pytest.approx(seeds[0].interval)
+
+
+def test_repeats_and_unlike_runs_are_no_seeds():
+    one, other = depth(), depth(0.9)
+    bare = [effect(np.full(30, value), np.ones(30, int)) for value in (1.0, 1.0)]
+    for seeds, message in [
+        ([one, one, one], "more than once"),
+        (bare, "more than once"),
+        ([average([one, other]), one], "more than once"),
+        ([trained(one, 1), replace(other, origins=(Origin(seed=1),))], r"training seeds \[1, 1\]"),
+        ([trained(one, 0, context=64), trained(other, 1, context=96)], r"differ in context \(64, 96\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            average(seeds)
+        with pytest.raises(ValueError, match=message):
+            compare(seeds[0], seeds)
+        with pytest.raises(ValueError, match=f"called 'm' .*{message}"):
+            summarize(Results(runs=[Run(corpus="c", model="m", results={"depth": seed}) for seed in seeds]))
+
+
+def test_runs_that_were_saved_without_an_origin_get_it_from_their_record():
+    def load(*runs):
+        results = [effect(np.full(30, n / 2), np.ones(30, int)) for n in range(len(runs))]
+        runs = [Run(corpus="c", **run, results={"merge": r}) for run, r in zip(runs, results, strict=True)]
+        return [run.results["merge"] for run in Results(runs=runs).runs]
+
+    def record(seed, steps=10):
+        return {
+            "model": f"seed-{seed}",
+            "variant": "flat",
+            "training": {"settings": {"seed": seed, "max_steps": steps}},
+        }
+
+    seeds = load(record(0), record(1))
+    assert compare(seeds, seeds[::-1]).interval == (0, 0)
+    with pytest.raises(ValueError, match="differ in training steps"):
+        average(load(record(0), record(1, steps=20)))
+    with pytest.raises(ValueError, match="differ in checkpoint"):
+        average(load({"model": "gpt2"}, {"model": "pythia"}))
+    (new,) = level_seeds([1], [0])
+    with pytest.raises(ValueError, match=r"saved by hrope_hf 0\.1\.0"):
+        compare(seeds[0], new)
+
+
+def test_seeds_are_paired_where_both_sides_have_the_same():
+    ours, theirs = [0.5, 0.9, 0.1], [0.42, 0.78, 0.01]
+    a, b = level_seeds(ours, [0, 1, 2]), level_seeds(theirs, [0, 1, 2])
+    for other in (b, b[::-1], average(b[::-1])):
+        gap = compare(a, other)
+        assert gap.interval == pytest.approx(tuple(stats.ttest_rel(ours, theirs).confidence_interval()))
+        assert gap.uncertainty == "documents and paired seeds"
+    gap = compare(a, level_seeds(theirs, [0, 1, 3]))
+    assert gap.interval == pytest.approx(
+        tuple(stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval())
+    )
+    assert gap.uncertainty == "documents and unpaired seeds"
+
+
+def test_a_difference_of_spreads_pairs_the_seeds_within_a_corpus():
+    def model(**corpora):
+        return {
+            name: [trained(depth(scale, seed=len(name)), seed) for seed, scale in enumerate(scales)]
+            for name, scales in corpora.items()
+        }
+
+    result = spread(model(deep=(2.0, 2.6), low=(1.0, 0.6)), model(deep=(1.5, 2.1), low=(0.9, 0.5)), draws=50)
+    assert np.ptp(result.interval) > 1
+    assert result.difference_interval == pytest.approx((0.2, 0.2), abs=1e-3)
+    assert result.uncertainty == "documents and paired seeds"
+
+
+def t_test_power(gap, deviation, count):
+    return stats.nct.sf(stats.t.ppf(0.975, count - 1), count - 1, gap / deviation * count**0.5)
+
+
+def test_detectable_and_needed_over_documents_are_those_of_a_t_test():
+    gap = compare(level_seeds([0], [0], noise=1), level_seeds([0], [0]), draws=20000)
+    assert t_test_power(gap.detectable, 1, 40) == pytest.approx(0.8, abs=0.02)
+    needed = gap.needed(-0.1)
+    assert t_test_power(0.1, 1, needed.documents) == pytest.approx(0.8, abs=0.02)
+    assert (needed.seeds, needed.limit) == (None, "documents") and "one seed can't tell" in repr(needed)
+    assert (gap.needed(1).documents, gap.needed(1).limit) == (40, None)
+    assert GapResult.from_dict(gap.to_dict()).needed(0.1) == needed
+    with pytest.raises(ValueError, match="gap of 0"):
+        gap.needed(0)
+    assert "5 documents" in repr(compare(depth(documents=5), depth(documents=5)).needed(0.1))
+
+
+def test_where_seeds_are_the_limit_more_documents_are_not_asked_for():
+    gap = compare(level_seeds([-0.1, 0, 0.1], range(3), noise=1e-3), level_seeds([0, 0, 0], range(3)))
+    assert t_test_power(gap.detectable, 0.1, 3) == pytest.approx(0.8, abs=0.01)
+    needed = gap.needed(0.1)
+    assert t_test_power(0.1, 0.1, needed.seeds - 1) < 0.8 < t_test_power(0.1, 0.1, needed.seeds)
+    assert (needed.documents, needed.limit) == (40, "seeds") and "documents alone" in repr(needed)
 
 
 def test_sites_weigh_equally_and_documents_are_resampled():
@@ -121,7 +232,7 @@ def test_spread_across_corpora(study):
 
 def test_summary_groups_seeds_and_sets_hrope_against_its_control(study):
     runs = [
-        Run(corpus=corpus, model=model, variant=model, seed=seed, results={"depth": result})
+        Run(corpus=corpus, model=model, variant=model, seed=seed, results={"depth": trained(result, seed)})
         for model in ("rand_axial", "hrope_axial")
         for corpus, result in study[model].items()
         for seed in (0, 1)

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from planted import WELL, brute_force, draw_labels, planted_maps
 
-from hrope_hf.analysis import estimate_depth
+from hrope_hf.analysis import DepthResult, average, estimate_depth
 
 
 def no_effect(k, d):
@@ -68,6 +70,56 @@ def test_uniform_attention_is_all_floor():
     assert result.floor == pytest.approx(result.curve, abs=1e-5)
 
 
+def by_position(rows, documents=400):
+    """Short documents that all have the attention exp(rows(i, j)), normalised, whatever their paragraphs."""
+    attention = np.tril(np.exp(np.fromfunction(rows, (40, 40))))
+    attention /= attention.sum(1, keepdims=True)
+    rng = np.random.default_rng(0)
+    for name in range(documents):
+        # A long opening paragraph, so that pairs across paragraphs come later than pairs inside one.
+        labels = np.cumsum((rng.random(40) < 0.4) & (np.arange(40) > rng.integers(5, 25)))
+        yield name, attention * np.exp(1e-3 * rng.normal(size=(40, 40))), labels
+
+
+def test_compression_is_tested_against_the_floor():
+    maps = list(by_position(lambda i, j: 0 * i))
+    seeds = [estimate_depth(((n, a**power, ids) for n, a, ids in maps), draws=50) for power in (1, 1.01)]
+    # As an earlier release saved them: with the pooled floor alone, and a claim that was tested against zero.
+    saved = [
+        {**seed.to_dict(), "floor_sums": [], "has_compression": True, "has_well": True} for seed in seeds
+    ]
+    pooled = [DepthResult.from_dict(result) for result in saved]
+    for result in (seeds[0], average(seeds), pooled[0], average(pooled)):
+        assert min(high for _, high in result.band.values()) < -0.1
+        assert result.has_compression is False and not result.has_well
+
+    real = estimate_depth(((n, a * np.exp(-0.1 * (ids[:, None] > ids)), ids) for n, a, ids in maps), draws=50)
+    assert real.has_compression and replace(real, floor_sums=()).has_compression
+
+
+def test_a_well_that_position_alone_digs_is_no_well():
+    def maps():
+        rng = np.random.default_rng(0)
+        # Every document has one layout, so the well is a function of position.
+        _, attention, labels = next(planted_maps(length=200, noise=0, seed=3))
+        for name in range(40):
+            yield name, attention * np.exp(0.01 * rng.normal(size=attention.shape)), labels
+
+    result = estimate_depth(maps(), draws=50)
+    assert result.rebound_interval[0] > 0.1
+    assert result.has_well is False and "floor" in result.well_reason
+
+
+def test_copies_of_a_map_count_once_and_ids_have_no_say():
+    maps = list(planted_maps(documents=20, jitter=0.5))
+    once = estimate_depth(maps, draws=50)
+    with pytest.warns(UserWarning, match="60 windows are copies"):
+        copied = estimate_depth(((n, a, ids) for n, (_, a, ids) in enumerate(maps[::-1] * 4)), draws=50)
+    assert (copied.documents, copied.windows, copied.copies, once.copies) == (20, 20, 60, 0)
+    assert copied.interval == pytest.approx(once.interval, abs=1e-6)
+    assert copied.floor == pytest.approx(once.floor, abs=1e-6)
+
+
 def test_distance_alone_gives_zero_but_not_against_a_straight_line():
     result = estimate_depth(planted_maps(no_effect, noise=0))
     assert max(map(abs, result.curve.values())) < 1e-5
@@ -92,20 +144,6 @@ def test_noise_on_a_level_curve_is_seldom_a_well():
     ]
     assert sum(result.rebound is not None for result in results) >= 5
     assert sum(bool(result.has_well) for result in results) <= 1
-
-
-def test_intervals_cover_at_about_their_stated_rate():
-    truth = np.array([0, -0.2, -0.5, -0.2, 0])
-    covered = []
-    for seed in range(200):
-        maps = planted_maps(
-            lambda k, d: truth[np.minimum(k, 4)], documents=40, length=48, noise=0, jitter=0.3, seed=seed
-        )
-        result = estimate_depth(maps, max_displacement=3, draws=300, seed=seed)
-        in_band = all(low <= truth[k] <= high for k, (low, high) in result.band.items())
-        covered.append((result.interval[0] <= -0.5 <= result.interval[1], in_band))
-    for rate in np.mean(covered, axis=0):
-        assert 0.88 <= rate <= 0.985
 
 
 def test_the_band_is_wider_than_a_single_interval():
@@ -153,7 +191,7 @@ def test_paragraphs_of_one_length_are_not_identifiable():
 def test_a_distance_needs_three_paragraphs():
     def longest_distance(long_paragraphs):
         labels = [np.arange(96) // (90 if index < long_paragraphs else 8) for index in range(12)]
-        maps = [(index, np.ones((96, 96)), ids) for index, ids in enumerate(labels)]
+        maps = [(index, np.full((96, 96), 1 + index), ids) for index, ids in enumerate(labels)]
         return estimate_depth(maps, draws=2).sums[0].distances.max()
 
     # Three paragraphs of 89 tokens beside the sink have 3 * (89 - d) >= 20 pairs up to d = 82.

@@ -125,7 +125,7 @@ def held_out_loss(
         trained_length: The longest window that it was trained on; by default the config's limit.
     """
     with open_subject(checkpoint, corpus, needs="head", past_limit=True, **options) as subject:
-        return _measure(subject, subject.context, trained_length)
+        return subject.stamp(_measure(subject, subject.context, trained_length))
 
 
 @register_analysis("loss", needs="head")

@@ -8,7 +8,7 @@ import numpy as np
 
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.sweeps import Sweep
-from hrope_hf.results.effects import SiteSums, effect_sample
+from hrope_hf.results.effects import SiteSums, effect_sample, site_documents
 from hrope_hf.results.estimates import Estimate
 from hrope_hf.results.intervals import (
     DOCUMENTS_ONLY,
@@ -70,7 +70,7 @@ def estimate(seeds: Sequence[SiteSums], weights: np.ndarray) -> Estimate:
     documents = min(np.count_nonzero(sums.counts) for sums in seeds)
     if not documents:
         return Estimate(reason="no token was scored there")
-    value, bounds = mean_and_interval(effect_sample(seeds, weights))
+    value, bounds = mean_and_interval(effect_sample(seeds, weights), documents=site_documents(seeds))
     if documents < MIN_DOCUMENTS:
         return Estimate(
             value, reason=f"{documents} documents were scored, and an interval needs {MIN_DOCUMENTS}"
@@ -116,8 +116,9 @@ class ScoredResult(DocumentResult):
     def samples_of(cls, models: Sequence[Sequence[Self]], draws: int, seed: int | Sequence[int]) -> Samples:
         cls._check_tokens([result for seeds in models for result in seeds])
         weights = draw_weights(len(models[0][0].sums[0].documents), draws, seed)
-        figures = ([result._figure(sums) for result in seeds for sums in result.sums] for seeds in models)
-        return Samples([effect_sample(seeds, weights) for seeds in figures])
+        figures = [[result._figure(sums) for result in seeds for sums in result.sums] for seeds in models]
+        documents = min(map(site_documents, figures))
+        return Samples([effect_sample(seeds, weights) for seeds in figures], documents=documents)
 
     def from_sums(self, seeds: Sequence[LossSums]) -> Self:
         """This result with every figure worked out from one model's sums, or from those of several seeds."""

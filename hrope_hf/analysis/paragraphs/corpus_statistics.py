@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 
@@ -25,7 +25,7 @@ from hrope_hf.model.segmenter import PARAGRAPH, Segmenter
 from hrope_hf.model.segmenter_bytes import build_machine
 from hrope_hf.model.segmenter_offsets import character_offsets
 from hrope_hf.model.segmenter_rules import Rules
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.corpus_statistics import lag_sums, length_statistics, similarity_statistics
 from hrope_hf.results.estimates import NOT_IDENTIFIABLE, Estimate
 from hrope_hf.results.intervals import DRAWS, MIN_DOCUMENTS, draw_weights
@@ -52,7 +52,7 @@ _WORD = re.compile(f"[{_UNSPACED}]|(?:[^\\W{_UNSPACED}]|[{_MARKS}])+")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class StatisticsResult(Result):
+class StatisticsResult(CorpusResult):
     """A corpus's statistics by name. docs/experiments.md defines them."""
 
     kind = "corpus_statistics"
@@ -94,13 +94,14 @@ def corpus_statistics(
             coherence are missing and say why. The other keywords are those of every analysis.
     """
     settings = Settings(split=split, max_documents=max_documents, device=device, seed=seed, draws=draws)
-    documents = select_documents(corpus, settings)[0]
+    documents, _, copies, _ = select_documents(corpus, settings)
     keys = document_keys(documents)
 
     def sweep(name: str, measure: Callable[[int, Arrays], Arrays]) -> Sweep:
         return run_sweep(name, keys, measure, folder=None, progress=progress, distributed=False)
 
-    return _measure(documents, keys, rules or choose_rules(documents), embedding_model, settings, sweep)
+    result = _measure(documents, keys, rules or choose_rules(documents), embedding_model, settings, sweep)
+    return replace(result, copies=copies)
 
 
 @register_analysis("corpus_statistics", of_corpus=True)

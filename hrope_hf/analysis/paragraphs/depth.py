@@ -49,7 +49,7 @@ def compression_depth(
     """
     check_labels(rotate_by=rotate_by, group_by=group_by)
     with open_subject(checkpoint, corpus, **options) as subject:
-        return measure_depths(subject, rotate_by, [group_by])[group_by]
+        return subject.stamp(measure_depths(subject, rotate_by, [group_by])[group_by])
 
 
 @register_analysis("depth")

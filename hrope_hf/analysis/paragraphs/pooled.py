@@ -12,7 +12,7 @@ from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.options import check_count
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.estimates import NOT_IDENTIFIABLE
 from hrope_hf.results.intervals import MIN_DOCUMENTS
 from hrope_hf.results.pairs import Arrays
@@ -21,7 +21,7 @@ PARAGRAPHS = 8
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class PooledResult(Result):
+class PooledResult(CorpusResult):
     """The mean share of a query's attention that each of the text's paragraphs gets. Windows weigh equally.
 
     Paragraphs are counted from a window's start, and there is a row for each that enough documents reach.

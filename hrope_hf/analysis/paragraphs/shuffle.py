@@ -17,7 +17,7 @@ from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results import pairs
 from hrope_hf.results.base import Result
-from hrope_hf.results.curves import CurveOptions, curve_sample, reported_displacements
+from hrope_hf.results.curves import CurveOptions, curve_sample, documents_at_depth, reported_displacements
 from hrope_hf.results.intervals import MIN_DOCUMENTS, draw_weights
 from hrope_hf.results.shuffle import ShuffleDraws, ShuffleResult, change_from_curves
 
@@ -45,7 +45,7 @@ def paragraph_shuffle(
     """
     check_labels(group_by=group_by)
     with open_subject(checkpoint, corpus, **options) as subject:
-        return _measure(subject, [group_by], permutations)[group_by]
+        return subject.stamp(_measure(subject, [group_by], permutations)[group_by])
 
 
 @register_analysis("shuffle")
@@ -140,6 +140,9 @@ def _estimate(subject: Subject, sweep: Sweep, blank: ShuffleResult) -> ShuffleRe
     weights = draw_weights(blank.documents, blank.draws, blank.seed)
     drawn = np.stack([curve_sample(sums, weights, options.baseline)[:, ks] for sums in orders])
     sample = ShuffleDraws(
-        documents=orders[0].documents, displacements=tuple(ks), curves=drawn.astype(np.float32)
+        documents=orders[0].documents,
+        displacements=tuple(ks),
+        curves=drawn.astype(np.float32),
+        effective=documents_at_depth(orders, ks, drawn),
     )
     return change_from_curves([replace(blank, samples=(sample,))])

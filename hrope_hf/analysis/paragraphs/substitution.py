@@ -20,7 +20,7 @@ from hrope_hf.data.sources import Source
 from hrope_hf.model import variants
 from hrope_hf.model.configuration_hrope import HRopeConfig
 from hrope_hf.model.coordinates import Chunk, compute_coordinates
-from hrope_hf.results.effects import SiteSums, effect_sample
+from hrope_hf.results.effects import SiteSums, effect_sample, site_documents
 from hrope_hf.results.estimates import describe_estimate
 from hrope_hf.results.intervals import (
     DOCUMENTS_ONLY,
@@ -113,7 +113,10 @@ def _costs_from_sums(seeds: Sequence[SubstitutionResult]) -> SubstitutionResult:
     keys, counts = sums[0]["true"].documents, sums[0]["true"].counts
     weights = draw_weights(len(keys), first.draws, first.seed)
     samples = {ids: effect_sample([part[ids] for part in sums], weights) for ids in sums[0]}
-    costs = {ids: mean_and_interval(samples[ids] - samples[first.own]) for ids in samples}
+    documents = site_documents([part["true"] for part in sums])
+    costs = {
+        ids: mean_and_interval(samples[ids] - samples[first.own], documents=documents) for ids in samples
+    }
     result = replace(
         first,
         losses={ids: float(sample[:, 0].mean()) for ids, sample in samples.items()},

@@ -18,7 +18,7 @@ from hrope_hf.core.checkpoints import open_model
 from hrope_hf.core.options import check_count, check_switch
 from hrope_hf.core.types import Checkpoint, Record
 from hrope_hf.data.sources import Source
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.estimates import Bootstrap, Estimate, describe_number, divide, listed, tally
 from hrope_hf.results.intervals import Interval
 from hrope_hf.results.pairs import Arrays, add_padded
@@ -33,7 +33,7 @@ BOUNDARY_BINS = (0, 1, 2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CurvatureResult(Result):
+class CurvatureResult(CorpusResult):
     """How tokens' paths through the layers bend, against random directions and an untrained copy."""
 
     kind = "curvature"

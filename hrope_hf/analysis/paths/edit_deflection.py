@@ -17,7 +17,7 @@ from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult, Result
 from hrope_hf.results.estimates import Estimate, describe_number, tally
 from hrope_hf.results.pairs import Arrays, add_padded
 
@@ -25,7 +25,7 @@ from .geometry import MEASURES, defined_mean, measure_deflection
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class EditDeflectionResult(Result):
+class EditDeflectionResult(CorpusResult):
     """How far a fake merge or split moves the paths of the tokens after it. Intervals are over documents."""
 
     kind = "edit_deflection"

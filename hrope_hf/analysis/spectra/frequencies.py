@@ -17,9 +17,9 @@ from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.options import choose_indices
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.comparisons import compare
-from hrope_hf.results.curves import curve_sample
+from hrope_hf.results.curves import curve_sample, documents_at
 from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.estimates import Estimate, describe_estimate
 from hrope_hf.results.intervals import Interval, draw_weights, simultaneous_band
@@ -44,7 +44,7 @@ class Silenced:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class FrequencyResult(Result):
+class FrequencyResult(CorpusResult):
     """Each paragraph pair's part in the compression curve."""
 
     kind = "frequencies"
@@ -155,13 +155,15 @@ def _silence(subject: Subject, whole: DepthResult, pairs: list[int], frequency: 
     ks = [k for k in whole.curve if k in quiet.curve]
     weights = draw_weights(whole.documents, whole.draws, whole.seed)
     before, after = (curve_sample(r.sums[0], weights, whole.baseline)[:, ks] for r in (whole, quiet))
+    documents = documents_at(whole.sums, ks)
+    band = simultaneous_band((before - after)[None], documents=documents) if ks else []
     gap = compare(whole, quiet, draws=whole.draws, seed=whole.seed)
     return Silenced(
         pairs=pairs,
         frequency=frequency,
         curve=quiet.curve,
         part=dict(zip(ks, (before - after)[0].tolist(), strict=True)),
-        part_band=dict(zip(ks, simultaneous_band((before - after)[None]), strict=True)) if ks else {},
+        part_band=dict(zip(ks, band, strict=True)),
         depth=quiet.depth,
         depth_at=quiet.depth_at,
         depth_part=Estimate(gap.gap, gap.interval),

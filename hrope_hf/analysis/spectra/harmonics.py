@@ -28,7 +28,7 @@ from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.options import check_count, choose_indices
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.estimates import Bootstrap, Estimate, divide, listed
 from hrope_hf.results.pairs import Arrays, add_padded, document_key
 
@@ -62,7 +62,7 @@ class LayerHarmonics:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class HarmonicsResult(Result):
+class HarmonicsResult(CorpusResult):
     """A phase sweep of each of some layers."""
 
     kind = "harmonics"

@@ -16,7 +16,7 @@ from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.estimates import Estimate, HeadMap, divide, listed, tally
 from hrope_hf.results.pairs import Arrays, add_padded
 
@@ -28,7 +28,7 @@ MIN_QUERIES = 8  # in a window, for a correlation
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class PhaseResult(Result):
+class PhaseResult(CorpusResult):
     """Each rotary pair's share of the logits, and what goes with the alignment of the pairs' phases."""
 
     kind = "phases"

@@ -15,7 +15,7 @@ from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.options import check_count
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.estimates import HeadMap, listed, map_mean
 from hrope_hf.results.pairs import Arrays, add_padded
 
@@ -26,7 +26,7 @@ MIN_DISTANCE = 4
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class SpectrumResult(Result):
+class SpectrumResult(CorpusResult):
     """The power spectrum of each head's mean attention over distance. The maps pool all the documents."""
 
     kind = "spectrum"

@@ -1,12 +1,16 @@
 """The documents that an analysis measures, and their windows."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from datasets import Dataset
 
-from hrope_hf.data.corpus import corpus_hash, has_splits, load_corpus, load_held_out
+from hrope_hf.core.types import Fields
+from hrope_hf.data.corpus import corpus_hash, has_splits, load_corpus, load_held_out, words_digest
+from hrope_hf.data.documents import STRUCTURE_COLUMNS, CorpusWarning
 from hrope_hf.data.sources import Source
 from hrope_hf.results.pairs import document_key
 
@@ -34,8 +38,18 @@ def seeded_sample(count: int, limit: int | None, seed: int | Sequence[int]) -> l
     return sorted(np.random.default_rng(seed).permutation(count)[:limit].tolist())
 
 
-def select_documents(corpus: Source, settings: Settings) -> tuple[Dataset, str | None]:
-    """The documents to measure and their split: held-out text if there is any, sampled down by the seed."""
+class Selected(NamedTuple):
+    documents: Dataset  # in the order of their keys
+    split: str | None
+    copies: int  # documents of the whole split that repeat another
+    data_hash: str  # of the documents in the source's order, as a training record has it
+
+
+def select_documents(corpus: Source, settings: Settings) -> Selected:
+    """The documents to measure: held-out text if there is any, each text once, sampled down by the seed.
+
+    Names, ids and the order of rows have no say, and raising `max_documents` only adds to the sample.
+    """
     if isinstance(corpus, Iterator):
         corpus = list(corpus)  # it is read twice
     split = settings.split
@@ -43,11 +57,28 @@ def select_documents(corpus: Source, settings: Settings) -> tuple[Dataset, str |
         documents, split = load_held_out(corpus), "held-out"
     else:
         documents = load_corpus(corpus, None if split == "all" else split)
-    return documents.select(seeded_sample(len(documents), settings.max_documents, settings.seed)), split
+    # Of copies that differ in spacing or structure, the one with the least key stands for all.
+    distinct: dict[bytes, tuple[int, int]] = {}
+    for index, document in enumerate(documents):
+        words, place = words_digest(document["text"]), (_key(document), index)
+        distinct[words] = min(distinct.get(words, place), place)
+    if copies := len(documents) - len(distinct):
+        warnings.warn(
+            f"{copies:,} of the {len(documents):,} documents are copies of others. Each text counts once.",
+            CorpusWarning,
+            stacklevel=2,
+        )
+    drawn = sorted(distinct.values(), key=lambda place: document_key(settings.seed, place[0]))
+    indices = [index for _, index in sorted(drawn[: settings.max_documents])]
+    return Selected(documents.select(indices), split, copies, corpus_hash(documents.select(sorted(indices))))
 
 
 def document_keys(documents: Dataset) -> list[int]:
-    return [document_key(corpus_hash([document])) for document in documents]
+    return [_key(document) for document in documents]
+
+
+def _key(document: Fields) -> int:
+    return document_key(document["text"], *(document.get(name) for name in STRUCTURE_COLUMNS))
 
 
 def document_seed(seed: int, key: int) -> tuple[int, int]:

@@ -4,10 +4,10 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import Literal, TypeVar, Unpack
 
 import numpy as np
 import torch
@@ -22,20 +22,25 @@ from hrope_hf.core.options import recorded_fields
 from hrope_hf.core.processes import processes
 from hrope_hf.core.public_names import public_name
 from hrope_hf.core.types import Checkpoint, Record
-from hrope_hf.data import choose_rules, corpus_hash, iter_windows
+from hrope_hf.data import choose_rules, iter_windows
 from hrope_hf.data.sources import Source
 from hrope_hf.model.keywords import refuse_unknown
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
+from hrope_hf.results.base import CorpusResult, Result
 from hrope_hf.results.estimates import Bootstrap
+from hrope_hf.results.origins import Origin, Traits
 from hrope_hf.results.pairs import ROWS, Arrays, document_key
 from hrope_hf.results.results_file import CorpusRecord
+from hrope_hf.results.seeds import DocumentResult
 
+from .origin import origin_of
 from .sampling import Window, document_keys, document_seed, seeded_sample, select_documents
 from .settings import DEFAULT_CONTEXT, Options, Settings
 from .sweeps import Sweep, run_sweep
 
 # What an analysis needs: a causal model, with or without its head; one that gives a loss; or any model.
 Needs = Literal["backbone", "head", "encoder"]
+Stamped = TypeVar("Stamped", bound=Result)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +54,9 @@ class Subject:
     split: str | None
     context: int
     settings: Settings
+    checkpoint: Checkpoint
+    copies: int  # documents that were left out because they repeat another
+    data_hash: str
 
     @property
     def backbone(self) -> PreTrainedModel:
@@ -209,13 +217,30 @@ class Subject:
         """For the means of what `tally` left in each document's arrays."""
         return Bootstrap(sweep.records, draws=self.settings.draws, seed=self.settings.seed)
 
+    @cached_property
+    def origin(self) -> Origin:
+        measured: Traits = {
+            "context": self.context,
+            "rules": self.tokenizer.rules,
+            "dtype": str(self.model.dtype),
+            "max_windows_per_document": self.settings.max_windows_per_document,
+        }
+        return origin_of(self.checkpoint, self.model, measured)
+
+    def stamp(self, result: Stamped) -> Stamped:
+        """`result`, with a record of what it was measured on. `register_analysis` does this by itself."""
+        if isinstance(result, DocumentResult):
+            return replace(result, copies=self.copies, origins=(self.origin,))
+        return replace(result, copies=self.copies) if isinstance(result, CorpusResult) else result
+
     def corpus_record(self) -> CorpusRecord:
         return CorpusRecord(
-            data_hash=corpus_hash(self.documents),
+            data_hash=self.data_hash,
             documents=len(self.documents),
             source=self.source,
             split=self.split,
             rules=self.tokenizer.rules,
+            copies=self.copies,
         )
 
     @cached_property
@@ -256,7 +281,7 @@ def open_subject(
     """
     refuse_unknown(options, [field.name for field in fields(Settings)], "An analysis")
     settings = Settings(**options)
-    documents, split = select_documents(corpus, settings)
+    documents, split, copies, data_hash = select_documents(corpus, settings)
     hub: Record = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
     model = open_model(checkpoint, device=settings.device, dtype=settings.dtype, **hub)
     subject = Subject(
@@ -267,6 +292,9 @@ def open_subject(
         source=public_name(corpus) if isinstance(corpus, str | os.PathLike) else None,
         split=split,
         settings=settings,
+        checkpoint=checkpoint,
+        copies=copies,
+        data_hash=data_hash,
     )
     with evaluating(model):
         subject.require(needs)

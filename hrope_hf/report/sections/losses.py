@@ -1,7 +1,7 @@
 """Loss curves and held-out loss, from the runs' training records."""
 
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import fmean, stdev
 
 from matplotlib.figure import Figure
 
@@ -10,6 +10,7 @@ from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
 from hrope_hf.report.drawing import draw_curve, label, legend, panels, whole_ticks
 from hrope_hf.report.findings import Findings
 from hrope_hf.report.registry import register_section
+from hrope_hf.results.intervals import student
 
 _HISTORIES = {"train_history": "training batches", "held_out_history": "held-out sample"}
 
@@ -45,11 +46,12 @@ def _table(findings: Findings) -> Table:
     rows: list[list[Cell]] = []
     for corpus, model, records in _records(findings):
         losses = [record["held_out_loss"] for record in records]
-        first = records[0]
+        mean, first = fmean(losses), records[0]
+        half = student(len(losses) - 1) * stdev(losses) / len(losses) ** 0.5 if len(losses) > 1 else None
         rows.append(
             [
                 *(corpus, model, len(records)),
-                Number(fmean(losses), (min(losses), max(losses)) if len(losses) > 1 else None, spec=".3f"),
+                Number(mean, None if half is None else (mean - half, mean + half), spec=".3f"),
                 Number(fmean(record["held_out_perplexity"] for record in records), spec=",.1f"),
                 first.get("settings", {}).get("max_steps"),
                 Number(first["epochs"], spec=".2f") if "epochs" in first else None,
@@ -59,7 +61,7 @@ def _table(findings: Findings) -> Table:
     return Table(
         "losses",
         "Held-out loss after training",
-        "Lower is better. Brackets give the lowest and the highest seed, not a confidence interval. Losses "
+        "Lower is better. Brackets are 95% intervals over seeds alone, so one seed has none. Losses "
         "are on each run's own held-out text, and can be compared only under one corpus and one tokenizer.",
         ["Corpus", "Model", "Seeds", "Loss", "Perplexity", "Steps", "Epochs", "Parameters"],
         rows,

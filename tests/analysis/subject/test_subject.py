@@ -109,10 +109,10 @@ def test_documents_and_windows_are_seeded_samples_of_held_out_text(saved):
             ]
 
     everything, windows = chosen()
-    assert everything == CORPUS and len(chosen(split="all")[0]) == 13
+    assert sorted(everything) == sorted(CORPUS) and len(chosen(split="all")[0]) == 13
     few = chosen(max_documents=4)[0]
     assert few == chosen(max_documents=4)[0] != chosen(max_documents=4, seed=1)[0]
-    assert few != CORPUS[:4] and set(few) < set(chosen(max_documents=6)[0])
+    assert few != everything[:4] and set(few) < set(chosen(max_documents=6)[0])
     capped = chosen(max_windows_per_document=2)[1]
     assert len(windows) > 4 and len(capped) == 2 and all(window in windows for window in capped)
 
