@@ -1,152 +1,219 @@
-"""hRoPE's time over a stock Llama's, with derived ids, and a training run's share of peak speed.
+"""hRoPE's cost over a stock Llama of the same shape and weights, with ids derived from the tokens.
 
-python benchmarks/model_speed.py --threads 2
+python benchmarks/model_speed.py --device cuda
 """
 
 import argparse
-import contextlib
-import io
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
-from hrope_hf import TrainConfig, convert, load_corpus, train
-from hrope_hf.core.safe_writes import read_json
+from hrope_hf import HRopeConfig, HRopeForCausalLM, HRopeTokenizer, load_corpus
+from hrope_hf.model.variants import VARIANTS
 from hrope_hf.training.memory import keep_freed_memory
-from hrope_hf.training.starting_point import make_model, make_tokenizer
+from hrope_hf.training.starting_point import train_bpe
 
-SMOL = "HuggingFaceTB/SmolLM2-135M"
-DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-Job = Callable[[], Any]
-
-
-def seconds(job: Job) -> float:
-    start = time.perf_counter()
-    job()
-    if DEVICE.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter() - start
+Job = Callable[[], object]
+LEAST_PAIRS = 4
 
 
-def report(name: str, stock: Job, hrope: Job, rounds: int) -> None:
-    """Print the median ratio of neighbouring timings. The order alternates, so drift favours neither side."""
-    stock(), hrope()
-    pairs = []
-    for number in range(rounds):
-        times = {job: seconds(job) for job in ((stock, hrope) if number % 2 else (hrope, stock))}
-        pairs.append((times[stock], times[hrope]))
-    low, middle, high = statistics.quantiles(
-        [ours / theirs for theirs, ours in pairs], n=4, method="inclusive"
-    )
-    stock_time = statistics.median(theirs for theirs, _ in pairs)
-    print(
-        f"| {name} | {stock_time * 1000:,.0f} ms | {middle:.3f} | {low:.3f} to {high:.3f} | {rounds} |",
-        flush=True,
-    )
+@dataclass(frozen=True)
+class Size:
+    layers: int
+    width: int
+    heads: int
+    key_heads: int
+    vocabulary: int
+    batch: int
+    length: int
+
+    def __str__(self) -> str:
+        return f"{self.layers} layers of {self.width:,}"
 
 
-def real_tokens(tokenizer: Any, documents: Any, rows: int, length: int) -> torch.Tensor:
-    tokens = tokenizer("\n\n".join(documents["text"][:20]), verbose=False).input_ids
-    return torch.tensor(tokens[: rows * length], device=DEVICE).view(rows, length)
+# For training, for prefill, and for decoding, where the length is the number of new tokens.
+SIZES = {
+    "tiny": (Size(1, 32, 2, 2, 512, 2, 32), Size(1, 32, 2, 1, 512, 1, 32), Size(1, 32, 2, 1, 512, 1, 4)),
+    "small": (
+        Size(4, 128, 4, 4, 4096, 4, 512),
+        Size(4, 512, 8, 2, 4096, 1, 512),
+        Size(16, 512, 8, 2, 4096, 1, 16),
+    ),
+    "large": (
+        Size(8, 512, 8, 8, 50304, 16, 1024),
+        Size(16, 2048, 32, 8, 128256, 4, 2048),
+        Size(16, 2048, 32, 8, 128256, 1, 64),
+    ),
+}
 
 
-def training_step(preset: str, documents: Any, rows: int, rounds: int) -> None:
-    config = TrainConfig(data=documents, out="unused", preset=preset).resolved()
-    tokenizer = make_tokenizer(config, documents)
-    hrope = make_model(config, tokenizer, mean_paragraph_tokens=100)
-    hrope.bind_tokenizer(tokenizer)
-    stock = LlamaForCausalLM(
-        LlamaConfig(**{key: getattr(hrope.config, key) for key in LlamaConfig.__annotations__})
-    )
-    input_ids = real_tokens(tokenizer, documents, rows, config.context)
+class Operations(TorchDispatchMode):
+    """Counts what reaches torch's dispatcher, views included. A GPU's decoding step waits for these."""
 
-    def step(model: Any) -> Job:
-        optimizer = torch.optim.AdamW(model.to(DEVICE).train().parameters(), lr=1e-4, fused=True)
+    count = 0
 
-        def run() -> None:
-            model(input_ids, labels=input_ids, use_cache=False).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return run
-
-    report(f"Training step, `{preset}`, {rows} × {config.context} tokens", step(stock), step(hrope), rounds)
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **(kwargs or {}))
 
 
-@torch.no_grad()
-def inference(documents: Any, length: int, rounds: int) -> None:
-    stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE)
-    hrope, tokenizer = convert(stock)
-    # One copy of the weights, so that where they lie in memory can't favour a side.
-    stock.load_state_dict(hrope.state_dict(), strict=False, assign=True)
-    input_ids = real_tokens(tokenizer, documents, 1, length + 20 * rounds + 1)
-    prompt = input_ids[:, :length]
+class Benchmark:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.device = args, torch.device(args.device)
+        on_cpu = self.device.type == "cpu"
+        self.dtype = torch.float32 if on_cpu else torch.bfloat16
+        self.sizes = SIZES[args.size or ("small" if on_cpu else "large")]
+        self.documents = load_corpus("python-stdlib", max_documents=40)
 
-    def prefill(model: Any) -> Job:
-        return lambda: model(prompt, logits_to_keep=1).cache
+    @cached_property
+    def tokenizer(self) -> HRopeTokenizer:
+        # The prose rules have the largest tables.
+        return HRopeTokenizer.wrap(
+            train_bpe(self.documents, min(4096, self.sizes[0].vocabulary)), rules="prose"
+        )
 
-    def decode(model: Any) -> Job:
-        cache, tokens = prefill(model)(), iter(input_ids[:, length:].split(1, dim=1))
-        return lambda: model(next(tokens), cache=cache)
+    def tokens(self, batch: int, length: int) -> torch.Tensor:
+        tokens = self.tokenizer("\n\n".join(self.documents["text"][:20]), verbose=False).input_ids
+        return torch.tensor(tokens[: batch * length], device=self.device).view(batch, length)
 
-    def generate(model: Any) -> Job:
-        return lambda: model.generate(prompt[:, :16], min_new_tokens=16, max_new_tokens=16, pad_token_id=0)
+    def models(self, size: Size, dtype: torch.dtype) -> list[PreTrainedModel]:
+        """Stock and hRoPE, on one copy of the weights, so that their place in memory favours neither."""
+        fields = {
+            "num_hidden_layers": size.layers,
+            "hidden_size": size.width,
+            "intermediate_size": size.width * 11 // 4,
+            "num_attention_heads": size.heads,
+            "num_key_value_heads": size.key_heads,
+            "vocab_size": size.vocabulary,
+            "eos_token_id": None,
+        }
+        own = {"indexing": self.args.indexing, "mean_paragraph_tokens": 100}
+        with self.device:
+            stock = LlamaForCausalLM(LlamaConfig(**fields)).to(dtype)
+            hrope = HRopeForCausalLM(HRopeConfig.from_variant(self.args.variant, **own, **fields)).to(dtype)
+        hrope.load_state_dict(stock.state_dict(), strict=False, assign=True)
+        hrope.bind_tokenizer(self.tokenizer)
+        return [stock.eval(), hrope.eval()]
 
-    report(f"Prefill, SmolLM2-135M, {length} tokens", prefill(stock), prefill(hrope), rounds)
-    report("One cached token after that prompt", decode(stock), decode(hrope), 20 * rounds)
-    report("`generate`, 16 tokens after 16", generate(stock), generate(hrope), rounds)
+    def seconds(self, job: Job) -> float:
+        start = time.perf_counter()
+        job()
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        return time.perf_counter() - start
+
+    def compare(self, name: str, stock: Job, hrope: Job) -> None:
+        """Print the median ratio of neighbouring timings. The order alternates, so drift favours neither."""
+        for job in (stock, hrope) * 3:  # Compilation, and then the recording of CUDA graphs.
+            self.seconds(job)
+        pairs, end = [], time.perf_counter() + self.args.seconds
+        while len(pairs) < LEAST_PAIRS or time.perf_counter() < end:
+            for order in ((stock, hrope), (hrope, stock)):
+                times = {job: self.seconds(job) for job in order}
+                pairs.append((times[stock], times[hrope]))
+        low, middle, high = statistics.quantiles(
+            [ours / theirs for theirs, ours in pairs], method="inclusive"
+        )
+        typical = 1000 * statistics.median(theirs for theirs, _ in pairs)
+        print(
+            f"| {name} | {typical:,.1f} ms | {middle:.3f} | {low:.3f} to {high:.3f} | {len(pairs)} |",
+            flush=True,
+        )
+
+    def runner(self, model: PreTrainedModel, compiled: bool) -> Callable:
+        return (
+            torch.compile(model, fullgraph=True, dynamic=False, backend=self.args.backend)
+            if compiled
+            else model
+        )
+
+    def train(self, compiled: bool) -> None:
+        size = self.sizes[0]
+        tokens = self.tokens(size.batch, size.length)
+
+        def job(model: PreTrainedModel) -> Job:
+            forward = self.runner(model.train(), compiled)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+            def step() -> None:
+                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+                    loss = forward(tokens, labels=tokens, use_cache=False).loss
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+            return step
+
+        name = f"Training step{', compiled' * compiled}, {size}, {size.batch} × {size.length:,} tokens"
+        self.compare(name, *map(job, self.models(size, torch.float32)))
+
+    @torch.no_grad()
+    def prefill(self, compiled: bool) -> None:
+        size = self.sizes[1]
+        tokens = self.tokens(size.batch, size.length)
+        runners = [self.runner(model, compiled) for model in self.models(size, self.dtype)]
+        name = f"Prefill{', compiled' * compiled}, {size}, {size.batch} × {size.length:,} tokens"
+        self.compare(name, *(partial(run, tokens, logits_to_keep=1) for run in runners))
+
+    def generate(self, cache: str) -> None:
+        """On a GPU, transformers compiles the steps of a static cache."""
+        size = self.sizes[2]
+        options = {"max_new_tokens": size.length, "cache_implementation": cache, "pad_token_id": 0}
+        prompt = self.tokens(size.batch, 16)
+        options["attention_mask"] = torch.ones_like(prompt)
+        jobs = (partial(model.generate, prompt, **options) for model in self.models(size, self.dtype))
+        self.compare(f"`generate`, {cache} cache, {size}, {size.length} tokens after 16", *jobs)
+
+    @torch.no_grad()
+    def operations(self) -> None:
+        prompt, token = self.tokens(1, 17).split(16, dim=1)
+        counts = []
+        for model in self.models(Size(16, 32, 2, 1, self.sizes[0].vocabulary, 1, 1), self.dtype):
+            cache = model(prompt).cache
+            with Operations() as operations:
+                model(token, cache=cache)
+            counts.append(operations.count)
+        print(
+            f"| Operations in a decoding step, 16 layers | {counts[0]:,} | {counts[1] / counts[0]:.3f} | | |"
+        )
 
 
-def share_of_peak(documents: Any, steps: int) -> None:
-    """Counts 6 operations per weight and token, and causal attention. Padding counts as waste."""
-    left, right = torch.randn(2, 2048, 2048, device=DEVICE)
-    peak = 2 * 2048**3 / min(seconds(lambda: left @ right) for _ in range(10))
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        quiet = {"eval_strategy": "no", "disable_tqdm": True}
-        config = TrainConfig(data=documents, out=folder, max_steps=steps, max_eval_windows=1, trainer=quiet)
-        record = read_json(Path(train(config), "training.json"))
-    settings = record["settings"]
-    rate = record["epochs"] * record["density"]["tokens"] / record["train_seconds"]
-    per_token = (
-        6 * record["parameters"]
-        + 6 * settings["num_hidden_layers"] * settings["hidden_size"] * settings["context"]
-    )
-    print(
-        f"\n`train` at the `small` size: {rate:,.0f} tokens a second, {rate * per_token / 1e9:.0f} GFLOP/s, "
-        f"which is {rate * per_token / peak:.0%} of the {peak / 1e9:.0f} GFLOP/s of a "
-        "2048 × 2048 matrix product."
-    )
+ROWS = {
+    "train": partial(Benchmark.train, compiled=False),
+    "train-compiled": partial(Benchmark.train, compiled=True),
+    "prefill": partial(Benchmark.prefill, compiled=False),
+    "prefill-compiled": partial(Benchmark.prefill, compiled=True),
+    "generate": partial(Benchmark.generate, cache="dynamic"),
+    "generate-static": partial(Benchmark.generate, cache="static"),
+    "operations": Benchmark.operations,
+}
 
 
 def main() -> None:
-    parts = ["small", "paper", "inference", "peak"]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--size", choices=SIZES, help="small on a CPU, else large; tiny is for a rehearsal")
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), help="the rows to run")
+    parser.add_argument("--seconds", type=float, default=15, help="of timings for each row")
+    parser.add_argument("--variant", choices=VARIANTS, default="hrope_axial")
+    parser.add_argument("--indexing", choices=["running", "nested"], default="running")
+    parser.add_argument("--backend", default="inductor", help="for the compiled rows; eager starts fastest")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=10, help="pairs of timings for the slowest rows")
-    parser.add_argument("--paper-batch", type=int, default=1, help="rows in the paper-size step")
-    parser.add_argument("--prompt", type=int, default=512)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     keep_freed_memory()  # As `hrope train` does. Both sides gain alike.
-    documents = load_corpus("python-stdlib", max_documents=100)
 
-    print(f"On {DEVICE.type}, with {args.threads} threads, in float32.\n")
+    benchmark = Benchmark(args)
+    print(f"`{args.variant}` on {args.device}, in {benchmark.dtype}, with {args.threads} threads.\n")
     print("| Work | Stock | hRoPE / stock | Quartiles | Pairs |\n|---|---|---|---|---|")
-    if "small" in args.only:
-        training_step("small", documents, 4, 6 * args.rounds)
-    if "paper" in args.only:
-        training_step("paper", documents, args.paper_batch, args.rounds)
-    if "inference" in args.only:
-        inference(documents, args.prompt, args.rounds)
-    if "peak" in args.only:
-        share_of_peak(documents, 8 * args.rounds)
+    for row in args.only:
+        ROWS[row](benchmark)
 
 
 if __name__ == "__main__":

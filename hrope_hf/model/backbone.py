@@ -5,24 +5,38 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import Cache
 from transformers.utils import ModelOutput, logging
 
-from .binding import SegmenterTables
+from .binding import UNBOUND_MESSAGE, SegmenterTables
 from .configuration_hrope import HRopeConfig, check_choice
-from .coordinates import Chunk, Trace, compute_coordinates
-from .inputs import check_coordinates, check_ids, is_padding_mask, make_chunk, token_tensor
+from .coordinates import Chunk, Trace, compute_coordinates, find_falls
+from .inputs import (
+    Step,
+    check_coordinates,
+    check_ids,
+    check_keywords,
+    is_padding_mask,
+    make_chunk,
+    new_columns,
+    token_tensor,
+)
 from .mixin_base import ModelBase
+from .packing import keep_documents_apart
 from .rotary import HRopeRotary
 from .trace_cache import append_trace, cached_length, last_trace
+from .value_checks import FallingIdsWarning, require
 
 logger = logging.get_logger(f"transformers.{__name__}")
 
-Rotation = tuple[torch.Tensor, torch.Tensor]
+Rotation = tuple[Tensor, Tensor]
 
 
-def _use_rotation(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+def _use_rotation(
+    module: nn.Module, args: tuple, kwargs: dict[str, object]
+) -> tuple[tuple, dict[str, object]]:
     """A stateless pre-hook on attention, to which the stock decoder passes keywords that it doesn't know."""
     kwargs = dict(kwargs)
     rotation = kwargs.pop("hrope_rotation", None)
@@ -31,11 +45,14 @@ def _use_rotation(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tup
     return args, kwargs
 
 
-def _training_salt() -> int:
-    """A fresh seed for the random control, from torch's generator, which Trainer restores on resume."""
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    # Ranks are seeded alike, and would otherwise draw the same labels.
-    return int(torch.randint(2**62, (), device="cpu")) + (torch.distributed.get_rank() if distributed else 0)
+class _WithoutRotaryKernel(dict):
+    """An attention layer's swappable functions, with the rotation hidden from `kernels.kernelize`.
+
+    The Hub's rotary kernel gives cos and sin no gradient, so a learned M would get none.
+    """
+
+    def values(self) -> list[nn.Module]:  # type: ignore[override]
+        return [function for name, function in self.items() if "rotary" not in name]
 
 
 class HRopeBackboneMixin(ModelBase):
@@ -45,49 +62,76 @@ class HRopeBackboneMixin(ModelBase):
         self.rotary_emb = HRopeRotary(config)
         self.segmenter = SegmenterTables(config.segmenter_shape)
         self._needs_structure = config.uses_structure
+        self._falling_ids = FallingIdsWarning()
         for layer in self.layers:
-            layer.self_attn.register_forward_pre_hook(_use_rotation, with_kwargs=True)
+            attention = layer.self_attn
+            attention.register_forward_pre_hook(_use_rotation, with_kwargs=True)
+            if self.rotary_emb.momenta_bias is not None and hasattr(attention, "_kernel_funcs"):
+                attention._kernel_funcs = _WithoutRotaryKernel(attention._kernel_funcs)
 
     def forward(
         self,
-        input_ids: torch.Tensor | None = None,
-        attention_mask: torch.Tensor | None = None,
-        position_ids: torch.Tensor | None = None,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
         cache: Cache | None = None,
-        inputs_embeds: torch.Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        paragraph_ids: torch.Tensor | None = None,
-        sentence_ids: torch.Tensor | None = None,
-        coordinates: torch.Tensor | None = None,
+        paragraph_ids: Tensor | None = None,
+        sentence_ids: Tensor | None = None,
+        coordinates: Tensor | None = None,
         **kwargs: Any,
     ) -> ModelOutput | tuple:
-        """The stock decoder's forward pass, with three more arguments.
+        """The stock decoder's forward pass, with these arguments too.
 
         Args:
             paragraph_ids, sentence_ids: The text's structure, integers [batch, T]. If both are left out they
                 are derived from `input_ids`. The model applies its own control and indexing to them.
             coordinates: [batch, T, 3]. The model is rotated by exactly these. Excludes the ids.
+            redraw_control: Whether, in training mode, the random control draws new labels. By default it does
+                for a loss on this pass alone: a head's, or Trainer's. Other passes may be compared with
+                each other, as in DPO, so they get eval mode's labels.
         """
         legacy_cache = kwargs.pop("past_key_values", None)
         cache = legacy_cache if cache is None else cache
-        step = kwargs.pop("generation_step", None)
+        step: Step | None = kwargs.pop("generation_step", None)
+        redraw = kwargs.pop("redraw_control", "num_items_in_batch" in kwargs) and self.training
         return_dict = kwargs.pop("return_dict", None)
+        check_keywords(*kwargs)
+        caching = self.config.use_cache if use_cache is None else use_cache
         tokens = token_tensor(input_ids, inputs_embeds)
-        shape = tuple(tokens.shape[:2])
+        batch, length = tokens.shape[:2]
+        dtype = self.embed_tokens.weight.dtype if inputs_embeds is None else inputs_embeds.dtype
+        like = torch.empty(batch, length, 0, dtype=dtype, device=tokens.device)
 
-        trace = None
+        trace, has_states = None, False
         if coordinates is not None:
             check_coordinates(
-                coordinates, shape, has_ids=paragraph_ids is not None or sentence_ids is not None
+                coordinates, (batch, length), paragraph_ids is not None or sentence_ids is not None
             )
         else:
-            check_ids(paragraph_ids, sentence_ids, shape)
-            if step is None:
-                step = self._describe_call(attention_mask, paragraph_ids, sentence_ids)
-            caching = cache is not None or (self.config.use_cache if use_cache is None else use_cache)
-            coordinates, trace = self._locate(shape, input_ids, position_ids, cache, step, caching)
-        if position_ids is not None and cache is None and not use_cache:
-            attention_mask, use_cache = _keep_documents_apart(position_ids, attention_mask, use_cache)
+            check_ids(paragraph_ids, sentence_ids, (batch, length))
+            past = cached_length(cache)
+            given = step or Step(
+                self._real(attention_mask, tokens, past, paragraph_ids), paragraph_ids, sentence_ids
+            )
+            chunk = make_chunk(tokens, past, position_ids, given)
+            if position_ids is None and cache is not None:
+                position_ids = chunk.positions  # The decoder would work them out again.
+            if self._needs_structure:
+                segmenter = self._segmenter_for(chunk, keep_state=caching or cache is not None)
+                before = last_trace(cache, self.config.num_hidden_layers, batch, not chunk.has_all_ids)
+                coordinates, trace = self._locate(
+                    chunk, segmenter, None, before, redraw, wait=step is not None
+                )
+                has_states = segmenter is not None
+            else:
+                coordinates = pad(chunk.positions.unsqueeze(2), (2, 0))  # The other two rows of M are zero.
+        if position_ids is not None and cache is None and not use_cache and step is None:
+            attention_mask, still = keep_documents_apart(
+                self.config, like, position_ids, attention_mask, caching
+            )
+            use_cache = use_cache if still else False
 
         outputs = super().forward(
             input_ids=input_ids,
@@ -96,87 +140,78 @@ class HRopeBackboneMixin(ModelBase):
             cache=cache,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
-            hrope_rotation=self._rotation(coordinates.to(tokens.device), inputs_embeds),
+            hrope_rotation=self._rotation(like, coordinates),
             return_dict=True,
             **kwargs,
         )
-        if outputs.cache is not None:
-            append_trace(outputs.cache, self.config.num_hidden_layers, trace, outputs.last_hidden_state)
-        return (
-            outputs
-            if (self.config.return_dict if return_dict is None else return_dict)
-            else outputs.to_tuple()
+        if outputs.cache is not None and self._needs_structure:
+            append_trace(outputs.cache, self.config.num_hidden_layers, trace, tokens, has_states)
+        as_dict = self.config.return_dict if return_dict is None else return_dict
+        return outputs if as_dict else outputs.to_tuple()
+
+    def _real(
+        self, mask: Tensor | None, tokens: Tensor, past: int | Tensor, ids: Tensor | None
+    ) -> Tensor | None:
+        """Which tokens of a direct call aren't padding."""
+        if mask is None or is_padding_mask(mask):
+            return new_columns(mask, tokens, past)
+        as_given = ids is not None and (self.config.paragraph_source, self.config.indexing) == (
+            "text",
+            "running",
         )
-
-    def _describe_call(
-        self,
-        attention_mask: torch.Tensor | None,
-        paragraph_ids: torch.Tensor | None,
-        sentence_ids: torch.Tensor | None,
-    ) -> dict[str, torch.Tensor | None]:
-        """The padding and the ids of a direct call, in the form that `generate` supplies."""
-        if attention_mask is not None and not is_padding_mask(attention_mask):
-            config = self.config
-            as_given = paragraph_ids is not None and (config.paragraph_source, config.indexing) == (
-                "text",
-                "running",
+        if self._needs_structure and not as_given:
+            raise ValueError(
+                "A 4-D attention mask doesn't say which tokens are padding, which the coordinates depend on. "
+                "Pass coordinates=model.get_coordinates(input_ids, attention_mask=<the 2-D mask>) with it."
             )
-            if self._needs_structure and not as_given:
-                raise ValueError(
-                    "A 4-D attention mask doesn't say which tokens are padding, which the coordinates depend "
-                    "on. Pass coordinates=model.get_coordinates(input_ids, <the 2-D mask>) with it."
-                )
-            attention_mask = None
-        return {"padding_mask": attention_mask, "paragraph_ids": paragraph_ids, "sentence_ids": sentence_ids}
+        return None
 
-    @torch.compiler.disable
+    def _segmenter_for(self, chunk: Chunk, keep_state: bool = False) -> SegmenterTables | None:
+        """The segmenter, if this chunk needs it or if it can `keep_state` for later tokens."""
+        if chunk.has_all_ids:
+            return (
+                self.segmenter
+                if keep_state and chunk.tokens is not None and self.segmenter.is_bound()
+                else None
+            )
+        if not self.segmenter.is_bound(required=True):
+            raise ValueError(UNBOUND_MESSAGE)
+        if chunk.tokens is None:
+            raise ValueError(
+                "Paragraphs and sentences can't be derived from inputs_embeds. Pass input_ids, or "
+                "paragraph_ids and sentence_ids for every token."
+            )
+        return self.segmenter
+
     def _locate(
         self,
-        shape: tuple[int, ...],
-        input_ids: torch.Tensor | None,
-        position_ids: torch.Tensor | None,
-        cache: Cache | None,
-        step: dict[str, torch.Tensor | None],
-        caching: bool,
-    ) -> tuple[torch.Tensor, Trace | None]:
-        """The coordinates of a forward call's tokens, on the host, and their trace for the cache."""
-        ids = step.get("paragraph_ids"), step.get("sentence_ids")
-        chunk = make_chunk(shape, cached_length(cache), input_ids, step["padding_mask"], position_ids, *ids)
-        if not self._needs_structure:
-            # The other two rows of M are zero.
-            return torch.tensor(chunk.positions)[..., None] * torch.tensor([0, 0, 1], device="cpu"), None
-        before = last_trace(cache, self.config.num_hidden_layers)
-        if before is not None and len(before.seen) != shape[0]:
-            raise ValueError(f"The cache holds {len(before.seen)} rows, but the input has {shape[0]}.")
-        return self._compute(chunk, None, before=before, keep_state=caching)
-
-    def _compute(
-        self,
         chunk: Chunk,
-        paragraph_source: str | None,
-        before: Trace | None = None,
-        keep_state: bool = False,
-    ) -> tuple[torch.Tensor, Trace]:
-        if paragraph_source is None:
-            paragraph_source = self.config.paragraph_source if self.config.has_paragraph_channel else "text"
-        check_choice("paragraph_source", paragraph_source)
+        segmenter: SegmenterTables | None,
+        source: str | None,
+        before: Trace | None,
+        redraw: bool,
+        wait: bool = False,
+    ) -> tuple[Tensor, Trace]:
+        """A chunk's coordinates and trace, with the checks of given ids."""
+        if source is None:
+            source = self.config.paragraph_source if self.config.has_paragraph_channel else "text"
+        check_choice("paragraph_source", source)
         coordinates, trace = compute_coordinates(
-            chunk,
-            self.config,
-            self.segmenter.get(),
-            paragraph_source=paragraph_source,
-            salt=_training_salt() if self.training and paragraph_source == "random" else None,
-            before=before,
-            keep_state=keep_state,
+            chunk, self.config, segmenter, paragraph_source=source, before=before, redraw=redraw
         )
-        return torch.from_numpy(coordinates), trace
+        if chunk.paragraph_ids is None:
+            return coordinates, trace
+        if before is not None:
+            message = (
+                "The given ids fall below those in the cache, as ids of a separately tokenized continuation "
+                "do. Leave them out, so that the model carries on from the cache, or tokenize the whole text."
+            )
+            require((trace.seen[:, :1] <= 1) | (trace.sentence[:, :1] >= before.sentence), message, wait)
+        return self._falling_ids.watch(find_falls(chunk, trace), coordinates), trace
 
-    def _rotation(
-        self, coordinates: torch.Tensor, inputs_embeds: torch.Tensor | None
-    ) -> Rotation | Callable[[], Rotation]:
+    def _rotation(self, like: Tensor, coordinates: Tensor) -> Rotation | Callable[[], Rotation]:
         """cos and sin for the attention hook, or a function that makes them."""
-        dtype = self.embed_tokens.weight.dtype if inputs_embeds is None else inputs_embeds.dtype
-        rotate = partial(self.rotary_emb, torch.empty(0, dtype=dtype), coordinates=coordinates)
+        rotate = partial(self.rotary_emb, like, coordinates=coordinates)
         if not self.training or self.rotary_emb.momenta_bias is None:
             return rotate()
         if not self.rotary_emb.momenta_bias.requires_grad and not torch.compiler.is_compiling():
@@ -186,21 +221,3 @@ class HRopeBackboneMixin(ModelBase):
             )
         # Reentrant checkpointing runs one backward pass per layer, so each needs its own graph to M.
         return rotate if self.gradient_checkpointing else rotate()
-
-
-@torch.compiler.disable
-def _keep_documents_apart(
-    position_ids: torch.Tensor, attention_mask: torch.Tensor | None, use_cache: bool | None
-) -> tuple[torch.Tensor | None, bool | None]:
-    """Drop a packed batch's mask of ones and default cache: either makes transformers ignore packing."""
-    restarts = position_ids[:, 1:] == 0
-    if not restarts.any():
-        return attention_mask, use_cache
-    if attention_mask is None or (is_padding_mask(attention_mask) and attention_mask.all()):
-        return None, False
-    real = attention_mask.bool() if is_padding_mask(attention_mask) else None
-    if real is not None and (restarts.to(real.device) & real[:, 1:] & real[:, :-1]).any():
-        logger.warning_once(
-            "Packed documents attend to each other when the attention mask has padding. Leave the mask out."
-        )
-    return attention_mask, use_cache

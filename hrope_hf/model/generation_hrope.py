@@ -7,9 +7,9 @@ from torch.nn.functional import pad
 from transformers.generation import CandidateGenerator
 from transformers.utils import ModelOutput
 
-from .inputs import check_ids
+from .inputs import Step, check_ids, is_padding_mask
 from .mixin_base import ModelBase
-from .trace_cache import cached_length
+from .trace_cache import add_trace_layer, cached_length
 
 ID_NAMES = ("paragraph_ids", "sentence_ids")
 
@@ -70,16 +70,33 @@ class HRopeGenerationMixin(ModelBase):
         inputs = super().prepare_inputs_for_generation(
             input_ids, *args, inputs_embeds=inputs_embeds, **kwargs
         )
-        # With a static cache the mask has just become 4-D, which no longer shows the padding.
-        step = {"padding_mask": kwargs.get("attention_mask")}
+        tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
+        (batch, length), cache, mask = tokens.shape[:2], inputs.get("cache"), kwargs.get("attention_mask")
+        # With a static cache the mask has just become 4-D, which no longer shows the padding. The copy has
+        # the same shape and strides at every step, so one compiled graph serves them all.
+        step = Step(None)
+        if mask is not None and is_padding_mask(mask):
+            real = mask[:, -length:].to(torch.bool, copy=True, memory_format=torch.contiguous_format)
+            step = Step(real)
         if paragraph_ids is not None and sentence_ids is not None:
-            tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
-            start = cached_length(inputs.get("cache"))
+            start = int(cached_length(cache))
             if start < paragraph_ids.shape[1]:
-                columns = slice(start, start + tokens.shape[1])
-                step.update(paragraph_ids=paragraph_ids[:, columns], sentence_ids=sentence_ids[:, columns])
+                step = Step(
+                    step.real, *(ids[:, start : start + length] for ids in (paragraph_ids, sentence_ids))
+                )
+        if getattr(cache, "is_compileable", False) and self.config.uses_structure:
+            # Here, because CUDA graphs overwrite what is allocated inside them.
+            add_trace_layer(cache, self.config.num_hidden_layers, batch, tokens.device)
         inputs["generation_step"] = step
         return inputs
+
+    def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, object]:
+        model_kwargs = super()._update_model_kwargs_for_generation(*args, **kwargs)
+        if model_kwargs.get("cache") is not None:
+            # The prompt's ids are in the cache. Asking a static cache how many are would wait for the device.
+            for name in ID_NAMES:
+                model_kwargs.pop(name, None)
+        return model_kwargs
 
     def _get_candidate_generator(
         self, *args: Any, model_kwargs: dict[str, object], **kwargs: Any

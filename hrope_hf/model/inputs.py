@@ -1,9 +1,30 @@
-"""Checks on the structure arguments of a forward call, and their move to the host."""
+"""Checks on the structure arguments of a forward call, and the `Chunk` that they make."""
 
-import numpy as np
+from difflib import get_close_matches
+from typing import NamedTuple
+
 import torch
 
 from .coordinates import Chunk
+from .keywords import refuse_unknown
+from .value_checks import is_readable
+
+OWN_KEYWORDS = ("paragraph_ids", "sentence_ids", "coordinates", "redraw_control")
+
+
+class Step(NamedTuple):
+    """What a call knows of its new tokens, as tensors [batch, T]. `generate` passes this itself."""
+
+    real: torch.Tensor | None
+    paragraph_ids: torch.Tensor | None = None
+    sentence_ids: torch.Tensor | None = None
+
+
+@torch.compiler.assume_constant_result
+def check_keywords(*names: str) -> None:
+    """Refuse a near miss of ours. Any other keyword may be meant for the attention function or the loss."""
+    misses = [name for name in names if get_close_matches(name, OWN_KEYWORDS, cutoff=0.8)]
+    refuse_unknown(misses, OWN_KEYWORDS, "forward")
 
 
 def check_ids(paragraph_ids: object, sentence_ids: object, shape: tuple[int, ...]) -> None:
@@ -63,34 +84,42 @@ def is_padding_mask(attention_mask: object) -> bool:
     return isinstance(attention_mask, torch.Tensor) and attention_mask.ndim == 2
 
 
-def _host(tensor: torch.Tensor | None) -> np.ndarray | None:
-    return None if tensor is None else tensor.to("cpu", torch.int64).numpy()
+def new_columns(
+    mask: torch.Tensor | None, tokens: torch.Tensor, past: int | torch.Tensor
+) -> torch.Tensor | None:
+    """The part of a padding mask [batch, past + T] that is about the new tokens."""
+    if mask is None:
+        return None
+    batch, length = tokens.shape[:2]
+    if isinstance(past, torch.Tensor) and past.is_cpu and is_readable(past):
+        past = int(past)
+    known = 0 if isinstance(past, torch.Tensor) else past  # A static cache's length stays on its device.
+    if mask.shape[0] != batch or mask.shape[1] < known + length:
+        raise ValueError(
+            f"attention_mask has shape {tuple(mask.shape)}, but must cover {batch} rows of {past} cached and "
+            f"{length} new tokens."
+        )
+    if isinstance(past, torch.Tensor):
+        return mask.index_select(1, torch.arange(length, device=mask.device) + past.to(mask.device))
+    return mask[:, past : past + length]
 
 
 def make_chunk(
-    shape: tuple[int, ...],
-    past_length: int,
-    input_ids: torch.Tensor | None,
-    padding_mask: torch.Tensor | None,
-    position_ids: torch.Tensor | None,
-    paragraph_ids: torch.Tensor | None,
-    sentence_ids: torch.Tensor | None,
+    tokens: torch.Tensor, past: int | torch.Tensor, position_ids: torch.Tensor | None, step: Step
 ) -> Chunk:
-    """The arrays of one call. `padding_mask` [batch, past + T] covers the cached tokens too."""
-    batch, length = shape
-    real = np.ones(shape, dtype=bool)
-    if padding_mask is not None:
-        if padding_mask.shape[0] != batch or padding_mask.shape[1] < past_length + length:
-            raise ValueError(
-                f"attention_mask has shape {tuple(padding_mask.shape)}, but must cover {batch} rows of "
-                f"{past_length} cached and {length} new tokens."
-            )
-        real = (padding_mask[:, past_length : past_length + length] != 0).cpu().numpy()
-    positions = _host(position_ids)
-    if positions is None:
-        positions = np.arange(past_length, past_length + length)[None]
-    if positions.shape not in (shape, (1, length)):
-        raise ValueError(f"position_ids has shape {positions.shape}, but the tokens have shape {shape}.")
+    """The chunk of a call's `input_ids` or `inputs_embeds`, on their device."""
+    (batch, length), device = tokens.shape[:2], tokens.device
+    if position_ids is None:
+        position_ids = torch.arange(length, device=device)[None] + past
+    elif position_ids.shape != (batch, length) and position_ids.shape != (1, length):
+        raise ValueError(
+            f"position_ids has shape {tuple(position_ids.shape)}, but the tokens have {(batch, length)}."
+        )
+    real = torch.ones(batch, length, dtype=torch.bool, device=device) if step.real is None else step.real
     return Chunk(
-        _host(input_ids), real, np.broadcast_to(positions, shape), _host(paragraph_ids), _host(sentence_ids)
+        tokens if tokens.ndim == 2 else None,
+        real.to(device, torch.bool),
+        position_ids.to(device, torch.int64).expand(batch, length),
+        None if step.paragraph_ids is None else step.paragraph_ids.to(device, torch.int64),
+        None if step.sentence_ids is None else step.sentence_ids.to(device, torch.int64),
     )

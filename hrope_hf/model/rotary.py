@@ -1,5 +1,6 @@
 """The momenta M, and the rotation by coordinates · M."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,7 +11,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from .configuration_hrope import HRopeConfig
 from .definition import changed_fields, checksums
+from .running import in_float64
 from .variants import LAYOUTS, PARAGRAPH_ROW, SENTENCE_ROW, TOKEN_ROW
+
+# float32 holds an angle of this many radians to within 0.004.
+MOST_STOCK_REACH = 2**17
 
 
 def _ladder(pairs: int, base: float) -> torch.Tensor:
@@ -72,6 +77,7 @@ class HRopeRotary(nn.Module):
             "momenta_bias", nn.Parameter(torch.empty(shape, dtype=torch.float32)) if learned else None
         )
         self.learned_scales = tuple(config.learned_scales)
+        self.stock_reach = float(min(config.max_position_embeddings, MOST_STOCK_REACH))
         self.initialize(config)
 
     def initialize(self, config: HRopeConfig) -> None:
@@ -135,13 +141,14 @@ class HRopeRotary(nn.Module):
         """
         if coordinates is None:
             return None
-        precision = torch.promote_types(x.dtype, torch.float32)
-        momenta = self.matrix().to(coordinates.device, precision)
-        paragraph, sentence, token = coordinates.to(precision).split(1, dim=-1)
-        # Products and sums, because autocast and TF32 would round a matmul.
-        angles = (
-            paragraph * momenta[PARAGRAPH_ROW] + sentence * momenta[SENTENCE_ROW] + token * momenta[TOKEN_ROW]
-        )
+        # In float64, which neither autocast nor TF32 rounds.
+        points = in_float64(coordinates)
+        angles = points @ in_float64(self.matrix().to(coordinates.device))
+        # Within the model's length, rounding gives the stock model's angles to the bit. Beyond it, whole
+        # turns are taken off first, since float32 is 0.06 rad coarse at a million.
+        is_far = torch.linalg.vector_norm(points, math.inf, dim=-1, keepdim=True) > self.stock_reach
+        angles = torch.where(is_far, angles % math.tau, angles)
+        angles = angles.to(x.device, torch.float64 if x.dtype == torch.float64 else torch.float32)
         scaling = self.attention_scaling.to(angles.device)
         cos, sin = (angles.cos() * scaling).to(x.dtype), (angles.sin() * scaling).to(x.dtype)
         return torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)

@@ -1,19 +1,32 @@
-"""Running values along rows [batch, T], which go on from a value `before` [batch, 1]."""
+"""Running values along rows [batch, T], which go on from a value `before` [batch, 1].
 
-import numpy as np
+Each has a short form for one token, since a decoding step's time on a GPU is its number of operations.
+"""
+
+import torch
+from torch import Tensor
 
 
-def carry(values: np.ndarray, marked: np.ndarray, before: np.ndarray) -> np.ndarray:
+def carry(values: Tensor, marked: Tensor, before: Tensor) -> Tensor:
     """The value at the latest marked column, or `before` until there is one."""
-    latest = np.maximum.accumulate(marked * np.arange(1, marked.shape[1] + 1), axis=1)
-    return np.concatenate([before, values], axis=1)[np.arange(len(marked))[:, None], latest]
+    if marked.shape[1] == 1:
+        return torch.where(marked, values, before)
+    latest = (marked * torch.arange(1, marked.shape[1] + 1, device=marked.device)).cummax(1).values
+    return torch.cat([before, values], dim=1).gather(1, latest)
 
 
-def total(steps: np.ndarray, marked: np.ndarray, values: np.ndarray | int, before: np.ndarray) -> np.ndarray:
+def total(steps: Tensor, marked: Tensor, values: Tensor, before: Tensor) -> Tensor:
     """A running sum of `steps` that is set to `values` at marked columns."""
-    sums = np.cumsum(steps, axis=1, dtype=np.int64)
-    return sums + carry(values - sums, marked, before)
+    if marked.shape[1] == 1:
+        return torch.where(marked, values, before + steps)
+    running = steps.cumsum(1)
+    return running + carry(values - running, marked, before)
 
 
-def previous(values: np.ndarray, before: np.ndarray) -> np.ndarray:
-    return np.concatenate([before, values[:, :-1]], axis=1)
+def previous(values: Tensor, before: Tensor) -> Tensor:
+    return before if values.shape[1] == 1 else torch.cat([before, values], dim=1)[:, :-1]
+
+
+def in_float64(values: Tensor) -> Tensor:
+    """Apple's GPUs have no float64, so there the result is on the CPU."""
+    return (values.cpu() if values.is_mps else values).double()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-import numpy as np
+from torch import Tensor
 
 from .controls import ControlInputs, periodic_paragraphs, random_paragraphs
 
@@ -36,7 +36,7 @@ class Source(NamedTuple):
     prefix: str  # of its variants' names
     about: str = ""
     # Gives the ids, and one more number a token for the cache to keep. None keeps the text's paragraphs.
-    control: Callable[[ControlInputs], tuple[np.ndarray, np.ndarray]] | None = None
+    control: Callable[[ControlInputs], tuple[Tensor, Tensor]] | None = None
 
 
 LAYOUTS: dict[str, Layout] = {

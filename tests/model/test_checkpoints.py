@@ -190,3 +190,21 @@ def test_a_classifier_reads_the_backbones_last_real_token(saved, tokenizer, tmp_
     batch = tokenizer([prose(1, 2), prose(2)], padding=True, return_tensors="pt")
     last = tiny_model(tokenizer).model(**tokenizer(prose(1, 2), return_tensors="pt")).last_hidden_state[0, -1]
     assert_close(classifier(**batch).logits[0], classifier.score(last), atol=1e-4, rtol=0)
+
+
+def test_a_model_under_fsdp2_saves_its_own_code(saved, tokenizer, tmp_path):
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    model = tiny_model(tokenizer)
+    weights = copy.deepcopy(model.state_dict())
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        assert isinstance(model, FSDPModule)
+        model.save_pretrained(tmp_path, state_dict=weights)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert "modeling_hrope.py" in {path.name for path in tmp_path.iterdir()}
+    for path in tmp_path.iterdir():
+        assert path.read_bytes() == (saved / path.name).read_bytes(), path.name

@@ -1,8 +1,11 @@
 """Ids given, derived and controlled; padding and packing."""
 
+import warnings
+
 import pytest
 import torch
 from support import SETTINGS, prose, tiny_model
+from torch.nn.functional import pad
 from torch.testing import assert_close
 from transformers import DataCollatorWithFlattening
 
@@ -66,7 +69,7 @@ def test_nested_indexing_restarts_in_true_paragraphs_and_skips_padding(tokenizer
 def test_random_control_has_the_stated_density_and_true_other_levels(tokenizer, training):
     model = tiny_model(tokenizer, "rand_axial", mean_paragraph_tokens=20).train(training)
     input_ids = torch.randint(2, len(tokenizer), (64, 500))
-    coordinates = model.get_coordinates(input_ids)
+    coordinates = model.get_coordinates(input_ids, labels=input_ids)
     steps = coordinates[..., 0].diff()
     assert steps.unique().tolist() == [0, 1]
     assert not coordinates[:, 0].any()
@@ -75,7 +78,7 @@ def test_random_control_has_the_stated_density_and_true_other_levels(tokenizer, 
     assert torch.equal(
         coordinates[..., 1:], model.get_coordinates(input_ids, paragraph_source="text")[..., 1:]
     )
-    assert torch.equal(coordinates, model.get_coordinates(input_ids)) != training
+    assert torch.equal(coordinates, model.get_coordinates(input_ids, labels=input_ids)) != training
 
 
 def test_eval_labels_are_a_causal_hash_of_seed_position_and_tokens(tokenizer):
@@ -90,12 +93,50 @@ def test_eval_labels_are_a_causal_hash_of_seed_position_and_tokens(tokenizer):
     assert not torch.equal(labels(other_start), labels(input_ids))
 
 
+def test_only_a_pass_that_takes_its_own_loss_redraws_the_random_control(tokenizer):
+    model, tokens = tiny_model(tokenizer, "rand_axial"), tokenizer(prose(1), return_tensors="pt").input_ids
+    hashed = model(tokens, labels=tokens).logits
+    model.train()
+    for same in ({}, {"labels": tokens, "redraw_control": False}):
+        assert torch.equal(model(tokens, **same).logits, hashed)
+    for fresh in ({"labels": tokens}, {"num_items_in_batch": 9}, {"redraw_control": True}):
+        assert not torch.equal(model(tokens, **fresh).logits, model(tokens, **fresh).logits)
+
+
+def test_concatenated_encodings_get_one_warning(tokenizer):
+    model, rows = tiny_model(tokenizer), [tokenizer(prose(seed, 2), return_tensors="pt") for seed in (1, 2)]
+    joined = {name: torch.cat([row[name] for row in rows], dim=1) for name in rows[0]}
+    positions = torch.cat([torch.arange(row.input_ids.shape[1]) for row in rows])[None]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model(**joined, position_ids=positions)
+        model(**tokenizer(TEXTS, padding=True, return_tensors="pt"))
+        model(**{name: pad(rows[0][name], (0, 3)) for name in ("input_ids", "paragraph_ids", "sentence_ids")})
+        assert not caught
+        for _ in range(2):
+            model(**{name: values[:, 5:-5] for name, values in joined.items()})
+    assert ["group_texts" in str(warning.message) for warning in caught] == [True]
+
+
+def test_packed_documents_stay_apart_beside_padding(tokenizer):
+    model, rows = (
+        tiny_model(tokenizer),
+        [tokenizer(text, return_tensors="pt").input_ids for text in TEXTS[1:3]],
+    )
+    tokens, positions = torch.cat(rows, dim=1), torch.cat([torch.arange(row.shape[1]) for row in rows])[None]
+    inputs = (pad(values, (2, 3)) for values in (tokens, torch.ones_like(tokens), positions))
+    expected = torch.cat([model(row).logits for row in rows], dim=1)
+    assert_close(model(*inputs).logits[:, 2:-3], expected, atol=1e-4, rtol=0)
+
+
 IDS = torch.zeros(1, 4, dtype=torch.int64)
 
 
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
+        ({"coordinate": torch.zeros(1, 4, 3)}, "Did you mean 'coordinates'"),
+        ({"paragraph_id": IDS, "sentence_id": IDS}, "Did you mean 'paragraph_ids'"),
         ({"paragraph_ids": IDS}, "sentence_ids is missing"),
         ({"sentence_ids": IDS}, "paragraph_ids is missing"),
         ({"paragraph_ids": IDS[:, :3], "sentence_ids": IDS}, r"shape \(1, 3\)"),

@@ -6,7 +6,14 @@ import pytest
 import torch
 from support import SETTINGS, SHAPE, prose, special_ids, tiny_model
 from torch.testing import assert_close
-from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, StaticCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    DynamicCache,
+    LlamaConfig,
+    LlamaForCausalLM,
+    StaticCache,
+)
 
 PROMPTS = [prose(1, 2) + " The old", "A bird walks."]
 NEW = 12
@@ -160,11 +167,31 @@ def test_hand_written_loop_with_cropping_and_reset(model, tokenizer):
     assert static.is_compileable
 
 
+@torch.no_grad()
+def test_a_text_may_outgrow_a_sliding_windows_static_cache(tokenizer):
+    fields = {**SHAPE, **special_ids(tokenizer), "sliding_window": 8, "indexing": "nested"}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("hrope_mistral", **fields)).eval()
+    model.bind_tokenizer(tokenizer)
+    tokens, cache = tokenizer(prose(2, 3), return_tensors="pt").input_ids, StaticCache(model.config, 128)
+    logits = [model(part, cache=cache).logits for part in (tokens[:, :11], *tokens[:, 11:].split(1, dim=1))]
+    assert_close(torch.cat(logits, dim=1), model(tokens).logits, **CLOSE)
+
+
+@torch.no_grad()
+def test_a_cache_can_be_rebuilt_from_its_tensors(tokenizer):
+    model, tokens = tiny_model(tokenizer), tokenizer(prose(2, 3), return_tensors="pt").input_ids
+    cache = DynamicCache(list(model(tokens[:, :-9]).cache))
+    assert_close(model(tokens[:, -9:], cache=cache).logits, model(tokens).logits[:, -9:], **CLOSE)
+
+
 def test_what_cannot_be_supported_raises(tokenizer):
     model = tiny_model(tokenizer)
     prompt = tokenizer(PROMPTS[0], return_tensors="pt")
     input_ids, coordinates = prompt.input_ids, model.get_coordinates(**prompt)
-    foreign = LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer)))(input_ids).cache
+    stock = LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer)))
+    foreign, static = (
+        stock(input_ids, cache=cache).cache for cache in (None, StaticCache(model.config, 128))
+    )
     embeds = model.get_input_embeddings()(input_ids)
     ids = {name: prompt[name] for name in ("paragraph_ids", "sentence_ids")}
     calls = [
@@ -173,6 +200,8 @@ def test_what_cannot_be_supported_raises(tokenizer):
             lambda: model.generate(input_ids, coordinates=coordinates, max_new_tokens=2),
         ),
         ("another model", lambda: model(input_ids, cache=foreign)),
+        ("another model", lambda: model(input_ids, cache=static)),
+        ("another model", lambda: model.generate(input_ids.repeat(1, 2), cache=static, max_new_tokens=2)),
         (
             "explicit coordinates",
             lambda: model(input_ids, cache=model(input_ids, coordinates=coordinates).cache),

@@ -93,6 +93,19 @@ def test_shifting_a_coordinate_changes_no_logit(tokenizer, variant):
         assert_close(model(input_ids, coordinates=coordinates + shift).logits, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("variant", ["hrope_axial", "hrope_mixed", "flat"])
+@pytest.mark.parametrize("shift", [10**4, 10**6, -(10**6), 10**9])
+@torch.no_grad()
+def test_a_far_shift_changes_no_logit_in_float32(tokenizer, variant, shift):
+    model, encoding = tiny_model(tokenizer, variant), tokenizer(prose(1), return_tensors="pt")
+    coordinates, expected = model.get_coordinates(**encoding), model(**encoding).logits
+    calls = [{"coordinates": coordinates + shift * row} for row in torch.eye(3, dtype=torch.int64)]
+    calls.append({name: encoding[name] + shift for name in ("paragraph_ids", "sentence_ids")})
+    calls.append({"position_ids": coordinates[..., 2] + shift})
+    for call in calls:
+        assert_close(model(encoding.input_ids, **call).logits, expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("variant", ["hrope_axial", "hrope_mixed"])
 @pytest.mark.parametrize("route", ["cast", "load", "autocast"])
 def test_angles_stay_accurate_under_bfloat16(tokenizer, tmp_path, variant, route):

@@ -1,5 +1,6 @@
 """A paragraph source, a layout and a family are each one entry; building a model changes no other library."""
 
+import inspect
 from typing import get_args
 
 import pytest
@@ -8,7 +9,7 @@ from support import SHAPE, run_python, special_ids, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hrope_hf import HRopeConfig, HRopeForCausalLM
-from hrope_hf.model import configuration_hrope, variants
+from hrope_hf.model import configuration_hrope, modeling_hrope, variants
 
 
 def test_the_literals_list_the_tables():
@@ -49,6 +50,13 @@ def test_each_family_saves_the_names_of_its_classes(tokenizer, tmp_path, family)
         == f"modeling_hrope.{type(model).__name__}"
     )
     assert (tmp_path / "modeling_hrope.py").exists()
+
+
+def test_every_head_names_the_ids_so_that_trainer_keeps_them():
+    for classes in modeling_hrope.MODELS.values():
+        for model_class in classes.values():
+            names = inspect.signature(model_class.forward).parameters
+            assert {"paragraph_ids", "sentence_ids", "coordinates"} <= names.keys(), model_class
 
 
 @pytest.mark.slow

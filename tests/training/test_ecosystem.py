@@ -1,4 +1,7 @@
-"""Stock Trainer, PEFT, TRL, lm-eval and torch.compile, with no special code."""
+"""Stock Trainer, PEFT, TRL and lm-eval, with no special code."""
+
+import copy
+import math
 
 import pytest
 import torch
@@ -6,7 +9,13 @@ from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from support import prose, tiny_model
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    DataCollatorForLanguageModeling,
+    Trainer,
+    TrainingArguments,
+)
 
 from hrope_hf import FrequencyRamp
 
@@ -109,36 +118,79 @@ def test_lm_eval_scores_a_checkpoint_from_token_ids(tokenizer, tmp_path):
         assert score == pytest.approx(chances.gather(1, inputs.input_ids[:, start:].T).sum().item(), abs=1e-3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", ["hrope_mixed", "rand_axial"])
-def test_compiled_training_gives_the_same_gradients(tokenizer, variant):
-    model = tiny_model(tokenizer, variant, num_hidden_layers=1).train()
-    first = torch.tensor([tokenizer(prose(1)).input_ids[:48]])
-    compiled = torch.compile(model)
-    # The second text has the first's shape, so stale coordinates would be reused unnoticed.
-    for seed, input_ids in enumerate([first, first.roll(5)]):
-        gradients = []
-        for forward in (model, compiled):
-            torch.manual_seed(seed)
-            model.zero_grad()
-            forward(input_ids, labels=input_ids).loss.backward()
-            gradients.append({name: value.grad.clone() for name, value in model.named_parameters()})
-        assert_close(*gradients, atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.slow
-def test_compiled_decoding_with_a_static_cache(tokenizer):
-    from transformers import CompileConfig
-
-    model = tiny_model(tokenizer, "rand_axial", num_hidden_layers=1)
-    inputs = tokenizer(prose(1), return_tensors="pt")
-    compiling = CompileConfig(backend="aot_eager", mode=None)
-    compiling._compile_all_devices = True
-    options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
-    output = model.generate(**inputs, cache_implementation="static", compile_config=compiling, **options)
-    assert_close(
-        output.logits, model.generate(**inputs, use_cache=False, **options).logits, atol=2e-4, rtol=0
+def test_a_stock_trainer_passes_the_given_ids_to_a_classifier(tokenizer, tmp_path):
+    model = AutoModelForSequenceClassification.from_config(tiny_model(tokenizer).config)
+    model.bind_tokenizer(tokenizer)
+    row = {**tokenizer.encode_structured(TEXTS[0], [0, 9, 20]), "labels": 1}
+    inputs = {name: torch.tensor([values]) for name, values in row.items()}
+    expected = model(**inputs).loss.item()
+    assert expected != pytest.approx(
+        model(inputs["input_ids"], labels=inputs["labels"]).loss.item(), abs=1e-3
     )
+    trainer = Trainer(
+        model, TrainingArguments(tmp_path, max_steps=1, **QUIET), train_dataset=Dataset.from_list([row])
+    )
+    assert trainer.train().training_loss == pytest.approx(expected, abs=1e-5)
+
+
+def logged(trainer, name):
+    trainer.train()
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+# At a rate of 0 the policy stays the reference, so every step must see the same labels in both.
+STILL = {**QUIET, "max_steps": 2, "learning_rate": 0.0, "logging_steps": 1}
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_stock_trainer_redraws_the_random_control_at_each_step(tokenizer, tmp_path, smoothing):
+    arguments = TrainingArguments(tmp_path, label_smoothing_factor=smoothing, **STILL)
+    rows = Dataset.from_list([dict(tokenizer(TEXTS[3]))])
+    collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    assert (
+        len(set(logged(Trainer(tiny_model(tokenizer, "rand_axial"), arguments, collator, rows), "loss"))) == 2
+    )
+
+
+@pytest.fixture
+def control(tokenizer, tmp_path):
+    tiny_model(tokenizer, "rand_axial").save_pretrained(tmp_path / "control")
+    return AutoModelForCausalLM.from_pretrained(tmp_path / "control")
+
+
+@pytest.mark.parametrize("reference", ["separate", "adapter off", "precomputed"])
+def test_dpo_starts_at_ln_2_on_the_random_control(control, tokenizer, tmp_path, reference):
+    from trl import DPOConfig, DPOTrainer
+
+    rows = [
+        {"prompt": text, "chosen": "\n\n" + prose(8, 2), "rejected": "\n\n" + prose(9, 1)} for text in TEXTS
+    ]
+    # Precomputed in other batches, and so with other padding.
+    early = {"precompute_ref_log_probs": reference == "precomputed", "precompute_ref_batch_size": 1}
+    trainer = DPOTrainer(
+        control,
+        args=DPOConfig(tmp_path, gradient_checkpointing=True, **early, **STILL),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=copy.deepcopy(tokenizer),
+        peft_config=LoraConfig(task_type="CAUSAL_LM") if reference == "adapter off" else None,
+    )
+    assert logged(trainer, "loss") == pytest.approx([math.log(2)] * 2, abs=1e-4)
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_grpo_starts_at_no_divergence_on_the_random_control(control, tokenizer, tmp_path, adapter):
+    from trl import GRPOConfig, GRPOTrainer
+
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 4, "max_completion_length": 8}
+    trainer = GRPOTrainer(
+        control,
+        reward_funcs=lambda completions, **rest: [float(len(text)) for text in completions],
+        args=GRPOConfig(tmp_path, beta=0.1, num_iterations=2, **sizes, **STILL),
+        train_dataset=Dataset.from_dict({"prompt": TEXTS}),
+        processing_class=copy.deepcopy(tokenizer),
+        peft_config=LoraConfig(task_type="CAUSAL_LM") if adapter else None,
+    )
+    assert logged(trainer, "kl") == pytest.approx([0, 0], abs=1e-6)
 
 
 def test_label_smoothing_scores_the_next_token(tokenizer, tmp_path):

@@ -26,7 +26,7 @@ torch.manual_seed(0)
 shape = dict(vocab_size=8, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
 model = HRopeModel(HRopeConfig.from_variant("rand_axial", mean_paragraph_tokens=4, **shape)).train()
 ids = torch.zeros(1, 200, dtype=torch.int64)
-labels = model.get_coordinates(ids, paragraph_ids=ids, sentence_ids=ids)[0, :, 0]
+labels = model.get_coordinates(ids, paragraph_ids=ids, sentence_ids=ids, labels=ids)[0, :, 0]
 pathlib.Path(sys.argv[1], f"rank-{torch.distributed.get_rank()}").write_text(str(labels.tolist()))
 torch.distributed.destroy_process_group()
 """

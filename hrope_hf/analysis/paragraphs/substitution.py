@@ -181,15 +181,14 @@ def _mean_paragraph_tokens(subject: Subject) -> float:
 
 def _nats(subject: Subject, window: Window, config: HRopeConfig, ids: str) -> float:
     """The window's summed loss."""
-    tokens = window.input_ids[None]
-    positions = np.arange(tokens.shape[1])[None]
-    chunk = Chunk(tokens, positions >= 0, positions, window.paragraph_ids[None], window.sentence_ids[None])
+    tokens, *structure = (
+        torch.as_tensor(values[None], dtype=torch.int64, device=subject.model.device)
+        for values in (window.input_ids, window.paragraph_ids, window.sentence_ids)
+    )
+    positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+    chunk = Chunk(tokens, positions >= 0, positions, *structure)
     coordinates = compute_coordinates(chunk, config, None, paragraph_source=SOURCES.get(ids, "text"))[0]
     if ids == "constant":
         coordinates[..., 0] = 0
-
-    input_ids, placed = (
-        torch.as_tensor(array, device=subject.model.device) for array in (tokens, coordinates)
-    )
-    inputs = {"input_ids": input_ids, "coordinates": placed}
+    inputs = {"input_ids": tokens, "coordinates": coordinates}
     return math.fsum(token_losses(subject.model, inputs, scored_positions(window)))
