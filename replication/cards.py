@@ -5,7 +5,6 @@ from pathlib import Path
 
 from hrope_hf.analysis import Results
 from hrope_hf.core.checkpoints import load_hrope_config
-from hrope_hf.core.safe_writes import read_json, write_json
 from hrope_hf.publish import UNPUBLISHED, findings_of
 from hrope_hf.report.model_card import model_card
 
@@ -47,6 +46,8 @@ def _copy_without_code(checkpoint: Path, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for path in (*checkpoint.glob("*.json"), *checkpoint.glob("*.safetensors")):
         shutil.copyfile(path, target / path.name)
-    for name in ("config.json", "tokenizer_config.json"):
-        # It would point at the code files that were left behind.
-        write_json(target / name, {k: v for k, v in read_json(target / name).items() if k != "auto_map"})
+    # With no code to point at, AutoTokenizer would fall back on a plain tokenizer that gives no ids.
+    for module in ("configuration_hrope", "modeling_hrope", "tokenization_hrope"):
+        (target / f"{module}.py").write_text(
+            f"from hrope_hf.model.{module} import *  # noqa: F403\n", "utf-8"
+        )

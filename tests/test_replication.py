@@ -165,5 +165,6 @@ def test_the_kept_checkpoints_load_and_have_learned_code(variant):
 
 def test_the_kept_checkpoints_are_small_and_carry_no_code():
     files = [path for path in (CARDS / "checkpoints").rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".json", ".safetensors"}
+    assert {path.suffix for path in files} == {".json", ".py", ".safetensors"}
+    assert all(path.read_text().count("\n") == 1 for path in files if path.suffix == ".py")
     assert sum(path.stat().st_size for path in files) <= 12e6

@@ -1,0 +1,1 @@
+from hrope_hf.model.tokenization_hrope import *  # noqa: F403

@@ -1,0 +1,1 @@
+from hrope_hf.model.configuration_hrope import *  # noqa: F403

@@ -1,0 +1,1 @@
+from hrope_hf.model.modeling_hrope import *  # noqa: F403
