@@ -34,9 +34,9 @@ TOKENIZERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", BYTE_FALLBA
 Splitter = Callable[[str, str], Iterable[str]]  # (paragraph, language) -> its sentences
 
 
-def t5_with_byte_fallback() -> TokenizersBackend:
-    """T5's SentencePiece vocabulary, with bytes for line ends and unknown characters, as in Llama 2."""
-    backend = AutoTokenizer.from_pretrained("google-t5/t5-small").backend_tokenizer
+def with_byte_fallback(name: str) -> TokenizersBackend:
+    """A SentencePiece vocabulary, with bytes for line ends and unknown characters, as in Llama 2."""
+    backend = AutoTokenizer.from_pretrained(name).backend_tokenizer
     model = json.loads(backend.to_str())["model"]
     pieces = [*map(tuple, model["vocab"]), *((f"<0x{byte:02X}>", -100.0) for byte in range(256))]
     backend = Tokenizer(models.Unigram(pieces, model["unk_id"], byte_fallback=True))
@@ -117,7 +117,8 @@ def main() -> None:
 
     finders = {}
     for name in args.tokenizers:
-        tokenizer = HRopeTokenizer.wrap(t5_with_byte_fallback() if name == BYTE_FALLBACK else name)
+        source = with_byte_fallback("google-t5/t5-small") if name == BYTE_FALLBACK else name
+        tokenizer = HRopeTokenizer.wrap(source)
         finders[name] = partial(tokenizer_starts, tokenizer, False)
         finders[f"{name}, first piece"] = partial(tokenizer_starts, tokenizer, True)
     for name, split in SPLITTERS.items():

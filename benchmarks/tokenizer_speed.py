@@ -7,16 +7,20 @@ The two sides take turns at each call, and keep their best times. `--clock cpu` 
 
 import argparse
 import os
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer
 
 from hrope_hf import HRopeTokenizer, load_corpus
 from hrope_hf.model import segmenter_bytes
+from hrope_hf.model.packed_tables import PackedTables
 
 TOKENIZERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "google-bert/bert-base-uncased"]
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
@@ -65,14 +69,23 @@ def wrap_cold(source: Any) -> HRopeTokenizer:
     return HRopeTokenizer.wrap(source)
 
 
+def saved_bytes(tokenizer: HRopeTokenizer) -> int:
+    """What the tables take in a checkpoint: the tokenizer's file and a bound model's copy."""
+    tables = PackedTables(None, None)
+    tables.set(tokenizer._compiled.segmenter, len(tokenizer), torch.device("cpu"))
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return Path(folder, "segmenter.json").stat().st_size + (tables.size or 0)
+
+
 def print_row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def compare(args: argparse.Namespace) -> None:
     jobs = workloads(list(load_corpus(args.data, max_documents=args.max_documents)["text"]))
-    print_row("Tokenizer", *jobs, "Wrapping", "States × classes")
-    print_row(*["---"] * (len(jobs) + 3))
+    print_row("Tokenizer", *jobs, "Wrapping", "States × classes", "Saved")
+    print_row(*["---"] * (len(jobs) + 4))
     for name in args.tokenizers:
         source = AutoTokenizer.from_pretrained(name)
         source.pad_token = source.pad_token or source.eos_token
@@ -82,7 +95,8 @@ def compare(args: argparse.Namespace) -> None:
             shape = "{} × {}".format(*wrapped.get_segmenter().steps.shape)
         except ValueError:
             shape = "none"
-        print_row(name, *cells, f"{best_times([partial(wrap_cold, source)], args)[0]:.2f} s", shape)
+        wrapping = best_times([partial(wrap_cold, source)], args)[0]
+        print_row(name, *cells, f"{wrapping:.2f} s", shape, f"{saved_bytes(wrapped) / 1e6:.1f} MB")
 
 
 def growth(args: argparse.Namespace) -> None:

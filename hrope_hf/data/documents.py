@@ -82,7 +82,10 @@ def too_long(place: str) -> ValueError:
 
 def clean_text(text: str) -> str:
     """Give LF line ends, composed accents, no trailing whitespace and no blank lines at either end."""
-    text = text.replace(BYTE_ORDER_MARK, "").replace("\r\n", "\n").replace("\r", "\n")
+    # Text that was converted twice ends its lines with CR CR LF.
+    *lines, last = text.replace(BYTE_ORDER_MARK, "").split("\n")
+    text = "\n".join([*(line.rstrip("\r") for line in lines), last])
+    text = text.replace("\r", "\n").replace("\u2029", "\n\n")
     # A regular expression for trailing whitespace would be quadratic in a long run of spaces.
     text = "\n".join([line.rstrip() for line in text.split("\n")])
     text = text.strip("\n")

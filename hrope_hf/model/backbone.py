@@ -24,6 +24,7 @@ from .inputs import (
     token_tensor,
 )
 from .mixin_base import ModelBase
+from .packed_tables import PackedTables
 from .packing import keep_documents_apart
 from .rotary import HRopeRotary
 from .trace_cache import append_trace, cached_length, last_trace
@@ -60,7 +61,7 @@ class HRopeBackboneMixin(ModelBase):
         config.check()
         super().__init__(config)
         self.rotary_emb = HRopeRotary(config)
-        self.segmenter = SegmenterTables(config.segmenter_shape)
+        self.segmenter = PackedTables(config.segmenter_shape, config.segmenter_bytes)
         self._needs_structure = config.uses_structure
         self._falling_ids = FallingIdsWarning()
         for layer in self.layers:

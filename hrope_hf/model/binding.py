@@ -8,7 +8,7 @@ from torch import nn
 from transformers import initialization as init
 
 from .running import previous
-from .segmenter import NONE, Segmenter
+from .segmenter import NONE, TABLES, Segmenter
 from .value_checks import is_readable, require
 from .walk import walk
 
@@ -83,7 +83,7 @@ class SegmenterTables(nn.Module):
         """A copy on the host, or None if the model is unbound."""
         if not self.is_bound():
             return None
-        return Segmenter(**{name: table.cpu().numpy() for name, table in self.named_buffers()})
+        return Segmenter(**{name: getattr(self, name).cpu().numpy() for name in TABLES})
 
     def set(self, segmenter: Segmenter | None, vocab_size: int, device: torch.device) -> None:
         """Store the tables, cut or padded to `vocab_size`. Class 0 is an ordinary word piece."""

@@ -84,6 +84,7 @@ class HRopeConfigMixin(ConfigBase):
     source_metadata: dict | None = None
     rules: str | None = None
     segmenter_shape: list[int] | None = None
+    segmenter_bytes: int | None = None
     format_version: int = FORMAT_VERSION
 
     _auto_class: ClassVar[str] = "AutoConfig"
@@ -236,7 +237,7 @@ class HRopeConfig(HRopeConfigMixin, LlamaConfig):
         conversion, conversion_unit_tokens: Set by `convert`: its mode, and the mean tokens in a paragraph
             and in a sentence by which it scaled the source's frequencies.
         source_metadata: Set by `convert`: the source's `base_model` name, licence and licence files.
-        rules, segmenter_shape: Set by `bind_tokenizer`.
+        rules, segmenter_shape, segmenter_bytes: Set by `bind_tokenizer`.
         format_version: The checkpoint format. A newer one than this code knows is refused.
     """
 

@@ -10,9 +10,9 @@ class UnknownKeywordError(TypeError, ValueError):
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str], place: str) -> None:
     """Raise for the first given name that isn't known, with the nearest one. `place` names the function."""
-    names = sorted(known)
+    names = frozenset(known)
     for name in given:
         if name not in names:
             nearest = get_close_matches(name, names, n=1)
-            remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(names)}."
+            remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(sorted(names))}."
             raise UnknownKeywordError(f"{place} has no keyword {name!r}. {remedy}")

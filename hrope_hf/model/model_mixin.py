@@ -63,7 +63,7 @@ class HRopeMixin(ModelBase):
     def _store_segmenter(self, segmenter: Segmenter | None) -> None:
         tables = self.base_model.segmenter
         tables.set(segmenter, self.config.vocab_size, self.device)
-        self.config.segmenter_shape = tables.shape
+        self.config.segmenter_shape, self.config.segmenter_bytes = tables.shape, tables.size
 
     def get_coordinates(
         self,
@@ -121,13 +121,15 @@ class HRopeMixin(ModelBase):
         loaded = super().from_pretrained(*args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.base_model.rotary_emb.check_definition(model.config)
+        model.base_model.segmenter.unpack()
         model.base_model.segmenter.is_bound()  # Now, so that no forward pass waits for the answer.
         return loaded
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         self.base_model.rotary_emb.check_definition(self.config)
         # Models built from one config object share it, and another of them may have been bound since.
-        self.config.segmenter_shape = self.base_model.segmenter.shape
+        tables = self.base_model.segmenter
+        self.config.segmenter_shape, self.config.segmenter_bytes = tables.shape, tables.size
         super().save_pretrained(*args, **kwargs)
 
     def push_to_hub(self, repo_id: str, **kwargs: Any) -> CommitInfo:

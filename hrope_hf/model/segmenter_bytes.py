@@ -3,13 +3,25 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias
 
 import numpy as np
 
 from .segmenter import NONE, PARAGRAPH
-from .segmenter_alphabet import ALPHABET, CLOSE_QUOTE, EMOJI, IDEOGRAPH, QUOTE, SYMBOL, stand_in
-from .segmenter_rules import CLOSED, MID_WORD, OPENED, RULES, START, UNSEEN, Rules, advance, coarsen
+from .segmenter_alphabet import ALPHABET, CLOSE_QUOTE, IDEOGRAPH, LINE_END, QUOTE, SYMBOL, stand_in
+from .segmenter_rules import (
+    CLOSED,
+    MID_WORD,
+    OPENED,
+    OPENED_LINE,
+    RULES,
+    START,
+    UNSEEN,
+    Context,
+    Gap,
+    Rules,
+    advance,
+    exceptions,
+)
 
 # Symbols beyond the 256 bytes: the end of each token, and the special tokens that begin and close a text.
 TOKEN_END, BEGIN, CLOSE = 256, 257, 258
@@ -20,10 +32,8 @@ TOKEN_END, BEGIN, CLOSE = 256, 257, 258
 _GUESSES = {b"\xe2": CLOSE_QUOTE, b"\xe2\x80": QUOTE, b"\xe3": CLOSE_QUOTE, b"\xe3\x80": CLOSE_QUOTE}
 _GUESSES |= {b"\xef": CLOSE_QUOTE}
 
-_LANDMARKS = (START, CLOSED, OPENED, MID_WORD)
-_START, _CLOSED, _OPENED, _MID_WORD = range(len(_LANDMARKS))
-
-Move: TypeAlias = tuple[int, int]  # the next state and the step
+_LANDMARKS = (START, CLOSED, OPENED, OPENED_LINE, MID_WORD)
+_START, _CLOSED, _OPENED, _OPENED_LINE, _MID_WORD = range(len(_LANDMARKS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +54,14 @@ class _Unfinished:
     """The first bytes of a character: what each of the 64 continuation bytes leads to."""
 
     endings: tuple["str | _Unfinished", ...]
-    kinds: frozenset[str]  # the members of ALPHABET that it is taken for
+    kinds: frozenset[str]  # the members of ALPHABET that it may turn out to be
+    guess: str | None  # the one that it is taken for if a token stops here
 
 
 @cache
 def _unfinished(endings: tuple[str | _Unfinished, ...], guess: str | None = None) -> _Unfinished:
     kinds = frozenset().union(*({end} if isinstance(end, str) else end.kinds for end in set(endings)))
-    return _Unfinished(endings, frozenset({guess}) if guess else kinds)
+    return _Unfinished(endings, kinds, guess)
 
 
 @cache
@@ -73,7 +84,11 @@ def _first_bytes() -> list[str | _Unfinished]:
         starts = [max(0x800, (byte - 0xE0) << 12 | second << 6) for second in range(64)]
         blocks = tuple(block(start, bytes([byte, 0x80 + second])) for second, start in enumerate(starts))
         first[byte] = _unfinished(blocks, _GUESSES.get(bytes([byte])))
-    first[0xF0] = _unfinished(tuple(uniform(EMOJI if second == 0x1F else IDEOGRAPH) for second in range(64)))
+    # Beyond U+1FFFF there are only ideographs.
+    planes = [uniform(IDEOGRAPH)] * 64
+    for second in range(0x10, 0x20):
+        planes[second] = _unfinished(tuple(block(second << 12 | third << 6, b"") for third in range(64)))
+    first[0xF0] = _unfinished(tuple(planes))
     first[0xF1:0xF5] = [_unfinished((uniform(IDEOGRAPH),) * 64)] * 4
     return first
 
@@ -94,68 +109,94 @@ def number_rows(rows: Iterable[np.ndarray]) -> np.ndarray:
     return np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in rows], dtype=np.int32)
 
 
+def _read_characters(rules: Rules) -> tuple[list[Context], np.ndarray]:
+    """List the contexts that the rules can reach. Return them and their moves, [contexts, ALPHABET, 2]."""
+    contexts = list(_LANDMARKS)
+    numbers = {context: number for number, context in enumerate(contexts)}
+
+    @cache
+    def read(context: Context) -> dict[str, tuple[int, int]]:
+        special = exceptions(context)
+        moves = {} if special is None else read(context._replace(word=MID_WORD.word)).copy()
+        for character in ALPHABET if special is None else sorted(special):
+            after, step = advance(rules, context, character)
+            if after not in numbers:
+                numbers[after] = len(contexts)
+                contexts.append(after)
+            moves[character] = numbers[after], step
+        return moves
+
+    flat = (number for context in contexts for move in read(context).values() for number in move)
+    table = np.fromiter(flat, np.int32).reshape(-1, len(ALPHABET), 2)  # `contexts` grows as it is read
+    return contexts, table
+
+
 class _Builder:
-    """Lists the contexts that the rules can reach, then adds the states inside a character."""
+    """Adds the states inside a character. A move is the next state and the step."""
 
     def __init__(self, rules: Rules) -> None:
-        contexts = list(_LANDMARKS)
-        numbers = {context: number for number, context in enumerate(contexts)}
-        self.moves: list[dict[str, Move]] = []
-        self.coarse: list[int] = []
-        for context in contexts:  # grows as it goes
-            results = {character: advance(rules, context, character) for character in ALPHABET}
-            coarse = coarsen(context)
-            for found in [coarse, *(after for after, _ in results.values())]:
-                if found not in numbers:
-                    numbers[found] = len(contexts)
-                    contexts.append(found)
-            self.moves.append({key: (numbers[after], step) for key, (after, step) in results.items()})
-            self.coarse.append(numbers[coarse])
-        self.partial: dict[tuple[Move, ...], int] = {}
-        self.known: dict[tuple[int, _Unfinished], Move] = {}
+        contexts, moves = _read_characters(rules)
+        landmarks = np.minimum(np.arange(len(contexts)), len(_LANDMARKS))  # these keep their numbers
+        opened = np.array([_OPENED_LINE if one.gap == Gap.LINE else _OPENED for one in contexts])
+        # A text that ends one line with U+2028 is likely to end the next with it too.
+        guesses = np.array([one.ending != LINE_END for one in contexts])
+        kept, groups = minimise(moves[..., 0], np.column_stack([moves[..., 1], landmarks, opened, guesses]))
+        moves, self.opened, self.guesses = moves[kept], opened[kept], guesses[kept]
+        moves[..., 0] = groups[moves[..., 0]]
+        self.states = np.arange(len(kept))
+        self.known: dict[str | _Unfinished, np.ndarray] = dict(
+            zip(ALPHABET, moves.swapaxes(0, 1), strict=True)
+        )
+        self.partial: list[np.ndarray] = []  # the moves on the 64 continuation bytes and on TOKEN_END
 
-    def read(self, state: int, what: str | _Unfinished) -> Move:
-        if isinstance(what, str):
-            return self.moves[state][what]
-        if (state, what) not in self.known:
-            step = min(self.moves[state][kind][1] for kind in what.kinds)
-            # The row's last move is TOKEN_END's. After a step there, the character is read in the new unit.
-            settled = -1
-            if step > NONE:
-                settled = self.read(_START if step == PARAGRAPH else _OPENED, what)[0]
-            moves = {ending: self.read(state, ending) for ending in dict.fromkeys(what.endings)}
-            row = (*map(moves.__getitem__, what.endings), (settled, step))
-            number = self.partial.setdefault(row, len(self.moves) + len(self.partial))
-            self.known[state, what] = number, UNSEEN
-        return self.known[state, what]
+    def read(self, what: str | _Unfinished) -> np.ndarray:
+        """Return the move from each context on a character or on its first bytes, [contexts, 2]."""
+        if what not in self.known:
+            assert isinstance(what, _Unfinished)
+            self.known[what] = self._add_states(what)
+        return self.known[what]
+
+    def _add_states(self, what: _Unfinished) -> np.ndarray:
+        steps = np.array([self.known[kind][:, 1] for kind in what.kinds])
+        step = steps.min(axis=0)
+        is_due = (step > NONE) & (step == steps.max(axis=0))
+        if what.guess:
+            step = np.where(self.guesses, self.known[what.guess][:, 1], step)
+        # After a step, the character is read in the new unit. A step that isn't yet due waits for TOKEN_END.
+        settled = np.select([step == PARAGRAPH, step > NONE], [_START, self.opened], -1)
+        endings = [self.read(ending) for ending in dict.fromkeys(what.endings)]
+        acts_as = np.where(is_due, settled, self.states)
+        groups = number_rows(np.column_stack([*endings, step, settled])[acts_as])
+        numbers = len(self.states) + len(self.partial) + groups
+        for state in acts_as[np.unique(groups, return_index=True)[1]]:
+            at_end = numbers[settled[state] if step[state] > NONE else state], step[state]
+            self.partial.append(np.array([*(self.known[end][state] for end in what.endings), at_end]))
+        return np.column_stack([numbers, np.where(is_due, step, UNSEEN)])
 
     def build(self) -> np.ndarray:
         """Return every move, [states, 259, 2]."""
-        first = _first_bytes()
-        whole = np.empty((len(self.moves), CLOSE + 1, 2), dtype=np.int32)
-        for state in sorted(set(self.coarse)):
-            whole[np.equal(self.coarse, state), 128:256] = [self.read(state, what) for what in first[128:]]
-        columns = [ALPHABET.index(what) for what in first[:128]]
-        whole[:, :128] = np.array([list(moves.values()) for moves in self.moves])[:, columns]
-        whole[:, TOKEN_END] = whole[:, BEGIN] = [(state, UNSEEN) for state in range(len(whole))]
+        whole = np.empty((len(self.states), CLOSE + 1, 2), dtype=np.int32)
+        whole[:, :256] = np.stack([self.read(what) for what in _first_bytes()], axis=1)
+        whole[:, TOKEN_END] = whole[:, BEGIN] = [(state, UNSEEN) for state in self.states]
         whole[_CLOSED, BEGIN] = _START, PARAGRAPH
         whole[:, CLOSE] = _CLOSED, NONE
         whole[_START, CLOSE] = _START, NONE
 
         # A character that is broken off counts as part of a word.
         partial = np.repeat(whole[[_MID_WORD]], len(self.partial), axis=0)
-        partial[:, [*range(0x80, 0xC0), TOKEN_END]] = list(self.partial)
-        table = np.concatenate([whole, partial])
-        staying = np.flatnonzero(table[:, TOKEN_END, 0] < 0)
-        table[staying, TOKEN_END, 0] = staying
-        return table
+        partial[:, [*range(0x80, 0xC0), TOKEN_END]] = self.partial
+        return np.concatenate([whole, partial])
+
+
+def check_rules(rules: str) -> None:
+    if rules not in RULES:
+        raise ValueError(f"There are no rules called {rules!r}. Choose one of: {', '.join(RULES)}.")
 
 
 @cache
 def build_machine(rules: Rules) -> ByteMachine:
     """Return the smallest byte machine that follows a rule set."""
-    if rules not in RULES:
-        raise ValueError(f"There are no rules called {rules!r}. Choose one of: {', '.join(RULES)}.")
+    check_rules(rules)
     table = _Builder(rules).build()
     transitions, steps = table[..., 0], table[..., 1].astype(np.int8)
     kept, groups = minimise(transitions, steps)

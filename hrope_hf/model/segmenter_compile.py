@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from transformers import TokenizersBackend
 
-from .segmenter import NONE, Segmenter
+from .segmenter import NONE, PARAGRAPH, Segmenter
 from .segmenter_bytes import BEGIN, CLOSE, TOKEN_END, ByteMachine, minimise, number_rows
 from .segmenter_rules import UNSEEN
 
@@ -81,11 +81,13 @@ def token_moves(machine: ByteMachine) -> np.ndarray:
     A code is 12 × state + 3 × (1 + the step at the token's first visible character) + the largest step
     after that. A token starts from the code 12 × state, since UNSEEN is -1.
     """
-    state, first, later = split_codes(np.arange(12 * len(machine.steps), dtype=np.int32))
-    step = machine.steps.T.astype(np.int32)[:, state]
+    _, first, later = split_codes(np.arange(12, dtype=np.int32))
+    step = np.arange(UNSEEN, PARAGRAPH + 1, dtype=np.int32)[:, None]
     seen = first != UNSEEN
     later = np.where(seen, np.maximum(later, step), later)
-    return 12 * machine.transitions.T[:, state] + 3 * (np.where(seen, first, step) + 1) + later
+    moves = (3 * (np.where(seen, first, step) + 1) + later).take(machine.steps.T - UNSEEN, axis=0)
+    moves += 12 * machine.transitions.T[..., None]
+    return moves.reshape(len(moves), -1)
 
 
 def split_codes(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

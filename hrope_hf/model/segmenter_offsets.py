@@ -138,10 +138,13 @@ class TextReader:
 
     def steps(self, encoding: Encoding, texts: Sample) -> list[int]:
         """Return the steps of one row. `texts` is the text and its pair, each a string or a list of words."""
-        read, known, controls, sources = self._read, self._known, self._controls, encoding.sequence_ids
+        read, known, controls = self._read, self._known, self._controls
+        sources: Sequence[int | tuple[int, int] | None] = encoding.sequence_ids
         if not isinstance(texts[0], str):  # offsets count from the start of each word
-            words = zip(sources, encoding.word_ids, strict=True)
-            sources = [None if word is None else (sequence, word) for sequence, word in words]
+            words = zip(encoding.sequence_ids, encoding.word_ids, strict=True)
+            sources = [
+                None if sequence is None or word is None else (sequence, word) for sequence, word in words
+            ]
         mask = encoding.attention_mask
         steps = [NONE] * len(mask)
         text, current, done, move = "", None, 0, 0

@@ -3,7 +3,7 @@
 That form is one list, a list of lists, a tensor [batch, T], or NumPy's array of rows of unequal length.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -56,6 +56,17 @@ def texts_by_row(
             for one in text
         ]
     return [cast(Sample, samples[sample]) for sample in samples_by_row(encoded)]
+
+
+def check_lengths(row: Mapping[str, Sequence[int]]) -> None:
+    """Refuse ids that no longer belong to the row's tokens. Padding would hide the difference."""
+    for name in ID_NAMES:
+        if name in row and len(row[name]) != len(row["input_ids"]):
+            raise ValueError(
+                f"A row has {len(row['input_ids'])} input_ids and {len(row[name])} {name}. "
+                "If you added or cut tokens, do the same to paragraph_ids and sentence_ids "
+                "(an appended EOS repeats the last of each), or drop both, and a bound model derives them."
+            )
 
 
 def pad_ids(ids: Sequence[int], length: int, side: str) -> list[int]:

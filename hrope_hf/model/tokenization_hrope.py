@@ -1,20 +1,23 @@
 """A fast tokenizer that also returns each token's paragraph and sentence."""
 
 import copy
+import inspect
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from tokenizers import AddedToken
 from transformers import AutoTokenizer, BatchEncoding, TokenizersBackend
 
+from .keywords import refuse_unknown
 from .segmenter import Segmenter
-from .segmenter_bytes import build_machine
+from .segmenter_bytes import build_machine, check_rules
 from .segmenter_compile import compile_segmenter, keeps_whitespace, spell_control_tokens, spell_vocabulary
 from .segmenter_offsets import Starts, TextReader, check_starts, structured_steps
-from .segmenter_rows import ID_NAMES, Texts, derive_ids, pad_ids, set_ids, texts_by_row
+from .segmenter_rows import ID_NAMES, Texts, check_lengths, derive_ids, pad_ids, set_ids, texts_by_row
 from .segmenter_rules import Rules
 from .segmenter_store import FILE_NAME, CompiledRules
 
@@ -24,6 +27,7 @@ _SETTINGS = (
     "chat_control_tokens",
     "chat_template",
     "clean_up_tokenization_spaces",
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
     "model_input_names",
     "model_max_length",
     "padding_side",
@@ -41,6 +45,18 @@ _BIND_AGAIN = (
     "The added tokens changed this tokenizer's segmenter. If a model is already bound to it, "
     "call model.bind_tokenizer(tokenizer) again after resizing the embeddings, or their ids may differ."
 )
+
+
+def _keywords(*functions: Callable[..., object]) -> frozenset[str]:
+    names = (name for function in functions for name in inspect.signature(function).parameters)
+    return frozenset(names) - {"self", "kwargs"}
+
+
+# transformers ignores a keyword that it doesn't know. The names spelt out are those it takes from kwargs.
+_ENCODING = _keywords(TokenizersBackend.__call__, TokenizersBackend._encode_plus)
+_ENCODING |= {"max_target_length", "sanitize_control_tokens"}
+_DECODING = _keywords(TokenizersBackend._decode) | {"spaces_between_special_tokens", "use_source_tokenizer"}
+_PADDING = _keywords(TokenizersBackend.pad)
 
 
 class HRopeTokenizer(TokenizersBackend):
@@ -78,6 +94,9 @@ class HRopeTokenizer(TokenizersBackend):
         for name, token in named.items():
             setattr(self, name, token)
         self.extra_special_tokens = source.extra_special_tokens
+        # Their setters would replace the post-processor, which may do more than add these two.
+        self._add_bos_token, self._add_eos_token = source.add_bos_token, source.add_eos_token
+        self._pad_token_type_id = source.pad_token_type_id
 
     @staticmethod
     def _load_rules(path: str | None, source: str | None, rules: Rules | None) -> CompiledRules:
@@ -107,6 +126,7 @@ class HRopeTokenizer(TokenizersBackend):
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        **unknown: object,
     ) -> Self:
         """Return a copy of a tokenizer that gives the same `input_ids`, and the text's structure too.
 
@@ -116,7 +136,8 @@ class HRopeTokenizer(TokenizersBackend):
             revision: the branch, tag or commit of a Hub name.
             trust_remote_code: whether a name or folder may run its own code.
         """
-        build_machine(rules)  # refuses unknown rules before any download
+        refuse_unknown(unknown, _keywords(cls.wrap) - {"unknown"}, "wrap")
+        check_rules(rules)
         if isinstance(source, str | os.PathLike):
             source = AutoTokenizer.from_pretrained(
                 source, revision=revision, trust_remote_code=trust_remote_code
@@ -130,6 +151,9 @@ class HRopeTokenizer(TokenizersBackend):
             name: getattr(source, name) for name in _SETTINGS if getattr(source, name, None) is not None
         }
         backend = source.backend_tokenizer
+        if backend.padding:  # left by the last call. Its pad token would be registered as an added token
+            backend = copy.deepcopy(backend)
+            backend.no_padding()
         tokenizer = cls(tokenizer_object=backend, rules=rules, _source=source, **copy.deepcopy(settings))
         tokenizer.name_or_path = source.name_or_path
         if tokenizer._compiled.segmenter is None:
@@ -185,6 +209,7 @@ class HRopeTokenizer(TokenizersBackend):
         )
 
     def _encode_plus(self, text: Texts, text_pair: Texts | None = None, **kwargs: Any) -> BatchEncoding:
+        refuse_unknown(kwargs, _ENCODING, "The tokenizer")
         segmenter = self._compiled.segmenter
         wants_mask = kwargs.pop("return_attention_mask", None)
         encoded = super()._encode_plus(text, text_pair, return_attention_mask=True, **kwargs)
@@ -197,6 +222,15 @@ class HRopeTokenizer(TokenizersBackend):
             del encoded["attention_mask"]
         return encoded
 
+    def _decode(self, *args: Any, **kwargs: Any) -> str:
+        refuse_unknown(kwargs, _DECODING, "decode")
+        return super()._decode(*args, **kwargs)
+
+    @wraps(TokenizersBackend.pad, assigned=("__doc__",))
+    def pad(self, *args: Any, **kwargs: Any) -> BatchEncoding:
+        refuse_unknown(kwargs, _PADDING, "pad")
+        return super().pad(*args, **kwargs)
+
     def _pad(
         self,
         encoded_inputs: dict[str, list[int]],
@@ -204,6 +238,7 @@ class HRopeTokenizer(TokenizersBackend):
         padding_side: Literal["left", "right"] | None = None,
         **kwargs: Any,
     ) -> dict[str, list[int]]:
+        check_lengths(encoded_inputs)
         padded = super()._pad(encoded_inputs, *args, padding_side=padding_side, **kwargs)
         for name in ID_NAMES:
             if name in padded:
@@ -228,6 +263,7 @@ class HRopeTokenizer(TokenizersBackend):
             sentence_starts: the same for sentences. Each paragraph starts a sentence too.
             **kwargs: as for calling the tokenizer, except for pairs and text split into words.
         """
+        refuse_unknown(kwargs, _ENCODING | {"paragraph_starts", "sentence_starts"}, "encode_structured")
         if kwargs.get("text_pair") is not None or kwargs.get("is_split_into_words"):
             raise ValueError("encode_structured counts characters in one string. Join the pair or the words.")
         paragraphs = check_starts("paragraph_starts", paragraph_starts, text)

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import Trainer
 
 from hrope_hf.model.segmenter_store import FILE_NAME as SEGMENTER_FILE
+from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
 STATE_FILE = "trainer_state.json"
 MODEL_FILES = ("config.json", "model*.safetensors", "tokenizer.json", "tokenizer_config.json")
@@ -46,6 +47,14 @@ def last_checkpoint(trainer: Trainer) -> Path | None:
             f"There is no whole checkpoint to resume from: {refusal}. Restore that, or delete the checkpoint "
             "to train again from the first step."
         )
+    return None
+
+
+def saved_tokenizer(out: Path) -> HRopeTokenizer | None:
+    """The tokenizer of an interrupted run, which keeps the rules that it began with."""
+    for path in sorted(out.glob(f"checkpoint-*/{SEGMENTER_FILE}")):
+        if find_damage(path.parent, MODEL_FILES) is None:
+            return HRopeTokenizer.from_pretrained(path.parent)
     return None
 
 

@@ -23,7 +23,7 @@ from hrope_hf.model.variants import PARAGRAPH_ROW
 from .config import TrainConfig
 from .metrics import evenly_spread
 from .ramp import FrequencyRamp
-from .resuming import MODEL_FILES, find_damage
+from .resuming import MODEL_FILES, find_damage, saved_tokenizer
 from .starting_point import make_model, make_tokenizer
 from .trainer import COLUMNS, HRopeTrainer, training_arguments
 from .uploads import push_run, run_repository
@@ -74,7 +74,7 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
         run_repository(args)
 
     with args.main_process_first():
-        tokenizer = make_tokenizer(config, documents)
+        tokenizer = saved_tokenizer(out) or make_tokenizer(config, documents)
         windows = make_windows(documents, tokenizer, config.context)
         held_out_windows = evenly_spread(
             make_windows(held_out, tokenizer, config.context), config.max_eval_windows

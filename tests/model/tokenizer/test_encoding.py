@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 import torch
 from support import tiny_model
-from transformers import AutoTokenizer, DataCollatorForLanguageModeling
+from transformers import (
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+    DataCollatorWithPadding,
+    TokenizersBackend,
+)
 
 from hrope_hf import HRopeTokenizer
 
@@ -88,6 +93,35 @@ def test_pad_keeps_given_ids_and_invents_none(wrapped):
     assert set(tokenizer.pad([{"input_ids": [9]}])) == {"input_ids", "attention_mask"}
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("edit", [lambda row: [*row, 2], lambda row: row[:-1]], ids=["append", "cut"])
+def test_ids_of_another_length_are_refused(wrapped, side, edit):
+    tokenizer = on_side(wrapped("bytes"), side)
+    row = dict(tokenizer("Hi. Bye"))
+    row |= {name: edit(row[name]) for name in ("input_ids", "attention_mask")}
+    collators = DataCollatorWithPadding(tokenizer), DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    for pad in (tokenizer.pad, *collators):
+        with pytest.raises(ValueError, match=r"input_ids and 7 paragraph_ids.*repeats the last"):
+            pad([row, tokenizer("A longer text.")])
+
+
+@pytest.mark.parametrize(
+    ("call", "nearest"),
+    [
+        (lambda tokenizer: tokenizer.encode_structured("a", paragraph_start=[0]), "paragraph_starts"),
+        (lambda tokenizer: tokenizer.encode_structured("a", [0], paddng=True), "padding"),
+        (lambda tokenizer: tokenizer.wrap(tokenizer, rule="code"), "rules"),
+        (lambda tokenizer: tokenizer("a", max_lenght=1), "max_length"),
+        (lambda tokenizer: tokenizer.encode("a", add_special_token=False), "add_special_tokens"),
+        (lambda tokenizer: tokenizer.batch_decode([[9]], skip_special_token=True), "skip_special_tokens"),
+        (lambda tokenizer: tokenizer.pad([{"input_ids": [9]}], return_tensor="pt"), "return_tensors"),
+    ],
+)
+def test_a_misspelt_keyword_is_refused(wrapped, call, nearest):
+    with pytest.raises(TypeError, match=f"Did you mean '{nearest}'"):
+        call(wrapped("bytes"))
+
+
 def test_padding_takes_no_step_when_the_mask_is_not_returned(wrapped):
     encoded = wrapped("bytes")(["a\n\n", "abcde"], padding=True, return_attention_mask=False)
     assert set(encoded) == {"input_ids", *NAMES}
@@ -143,6 +177,21 @@ def test_wrap_leaves_its_source_alone_and_takes_its_settings(sources):
     assert tokenizer.encode("The cat sat") == source.encode("The cat sat")
     tokenizer.add_tokens(["newword"])
     assert before == (source.backend_tokenizer.to_str(), source.model_input_names, len(source))
+
+
+@pytest.mark.parametrize("first", ["add_bos_token", "add_eos_token"])
+def test_settings_changed_after_wrapping_act_as_on_the_source(sources, first):
+    backend = sources["words"].backend_tokenizer
+    source = TokenizersBackend(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", **{first: True})
+    source.pad_token = "a"
+    source(["x", "yz"], padding=True)  # leaves its padding on the backend
+    tokenizer = HRopeTokenizer.wrap(source, "code")
+    assert getattr(tokenizer, first)
+    for name, value in [("add_eos_token", True), ("add_bos_token", True), ("add_eos_token", False)]:
+        assert tokenizer.encode("The cat sat", "Bye") == source.encode("The cat sat", "Bye")
+        for side in (source, tokenizer):
+            setattr(side, name, value)
+    assert tokenizer.encode("The cat sat") == source.encode("The cat sat")
 
 
 def test_wrapping_again_changes_the_rules_of_the_copy_only(wrapped):

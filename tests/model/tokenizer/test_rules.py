@@ -1,12 +1,15 @@
 """What the rules find. In the model-written examples, | marks a new sentence and ¶ a new paragraph."""
 
 import re
+import sys
 import textwrap
 import unicodedata
 
 import pytest
+import regex
 
-from hrope_hf import HRopeTokenizer
+from hrope_hf import HRopeTokenizer, load_corpus
+from hrope_hf.model.segmenter_words import ABBREVIATIONS, BEFORE_ORDINALS, TITLES
 
 PROSE = [
     "One. |Two! |Three? |four. |5 more.",
@@ -25,7 +28,19 @@ PROSE = [
     "Smith et al. [3] showed it. |Then.",
     "1. Mix the flour.\n|2. Bake it. |Then wait.\n|10. Eat.",
     "1. Mix the flour\n|2. Ask Dr. Smith\n|3) Eat\n\n¶- one\n|- two\n|* three",
-    "Steps:\n1. Mix\n|2. Bake",
+    "Steps:\n|1. Mix\n|2. Bake",
+    "Steps:\n|- wash\n|- dry\n\n¶**More:**\n  |+ fold\n\n¶步骤：\n|* 洗\n\n¶Steps: 1. Mix\n|2. Bake",
+    "Sie wohnt im 2. Stock. |Er nicht. |Am 3. Mai feiert sie ihren 100. Geburtstag. |Das war 1990. |Gut.",
+    "Vom 1. bis 4. Juni, am 5.–6. Juli (2. Auflage). |Bonn, 3. Mai. |Karl IV. kam. |Bydlí ve 2. patře.",
+    "I am 42. |She counted 1, 2, 3. |After World War II. |Ask HR. |Take x and z. |Then stop.",
+    "Obst, z. B. Äpfel bzw. Birnen, d. h. Kernobst, kostet 2 Mio. Euro. |Hr. Roth las Nr. 5 usw. |Ende.",
+    "Im\u00a02.\u00a0Stock steht z.\u202fB. Obst seit 9 n. Chr. herum. |D. H. Lawrence kam.",
+    "Er ging. »|Warum?« |Sie schwieg. |„Nein.“ |Gut.",
+    "Llamó la Sra. Vidal. |Nadie contestó. |Vea la pág. 5, Dña. Inés. |Il dott. Rossi e Mme. Roux. |Fim.",
+    "Там был проф. Иванов. |Он молчал. |См. рис. 2 и т. д. |Д. Петров жил на ул. Мира. |Это я. |Да.",
+    "डॉ. शर्मा आए। |वे गए।",
+    "Անձրև եկավ։ |Տուն գնացինք։",
+    "「帰る。」と母が言った。|夜だった。|「なぜ？」って聞いた。|「雨。」|母は答えた。|とても寒い。",
     "2.1. Methods come first. |a. Then this.",
     "He was 42. |She was 7. |They met.",
     "Wait... what? |Wait... |No… really… |Yes . . . and no.",
@@ -79,17 +94,60 @@ def test_examples(wrapped, rules, marked):
     [
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("\n", "\r\r\n"),
         lambda text: text.replace("\n", "  \n"),
         lambda text: text.replace("\n\n", "\n\u00a0 \t\n"),
         lambda text: unicodedata.normalize("NFD", text),
         lambda text: f" \r\n\n\t{text}\n\n \n",
     ],
-    ids=["crlf", "cr", "trailing spaces", "no-break blank lines", "decomposed", "outer whitespace"],
+    ids=["crlf", "cr", "crcrlf", "trailing spaces", "no-break blank lines", "decomposed", "outer whitespace"],
 )
 def test_the_way_a_file_is_saved_changes_no_boundary(wrapped, resave):
     for rules, marked in CASES:
         found = mark(wrapped("bytes", rules), resave(unmark(marked)))
         assert without_whitespace(found) == without_whitespace(marked)
+
+
+@pytest.mark.parametrize("end", ["\r\r\n", "\r\r\r\n", "\x85", "\v", "\u2028"])
+@pytest.mark.parametrize("rules", ["prose", "lines", "code"])
+def test_other_line_ends_count_as_lf(wrapped, rules, end):
+    text = "One.\nTwo\nthree.\n\nFour:\n- five\n\nSix"
+    expected = mark(wrapped("bytes", rules), text).replace("\n", end)
+    assert mark(wrapped("bytes", rules), text.replace("\n", end)) == expected
+
+
+@pytest.mark.parametrize(
+    ("rules", "marked"),
+    [
+        ("prose", "One.\u2029¶Two.\r\r¶Three\n\fgoes on\n\f\n¶Four\n|• five"),
+        ("code", "a\u2029¶b\f|c\n\f|d\f\n|e\n\f\n¶f"),
+    ],
+)
+def test_paragraph_separators_page_breaks_and_bullets(wrapped, rules, marked):
+    assert mark(wrapped("bytes", rules), unmark(marked)) == marked
+
+
+def test_a_space_in_pieces_that_steps_early_loses_no_blank_line(wrapped):
+    for rules in ("prose", "code"):
+        assert wrapped("bytes", rules)("One.\n\u2009\nTwo").paragraph_ids[-1] == 1
+
+
+def test_every_sentence_terminal_of_unicode_ends_a_sentence(wrapped):
+    terminals = regex.findall(r"\p{Sentence_Terminal}", "".join(map(chr, range(sys.maxunicode + 1))))
+    assert len(terminals) > 150
+    for terminal in terminals:
+        marked = f"One{terminal}{terminal} |Two{terminal} |Three{chr(0x1200)} four"
+        assert mark(wrapped("bytes"), unmark(marked)) == marked
+
+
+def test_every_listed_word_acts_as_its_list_says(wrapped):
+    for words, pattern in [
+        (TITLES, "Go {}. Then"),
+        (ABBREVIATIONS - TITLES, "Go {0}. 5 {0}. |Then"),
+        (BEFORE_ORDINALS, "Go {} 5. Then"),
+    ]:
+        for marked in map(pattern.format, words):
+            assert mark(wrapped("bytes"), unmark(marked)) == marked
 
 
 @pytest.mark.parametrize("width", [1, 13, 30])
@@ -151,3 +209,10 @@ def test_examples_through_real_tokenizers(name):
     tokenizers = {rules: HRopeTokenizer.wrap(name, rules) for rules in ("prose", "lines", "code")}
     for rules, marked in CASES:
         assert mark(tokenizers[rules], unmark(marked)) == marked
+
+
+@pytest.mark.parametrize(("end", "blank"), [("\r\r\n", "\r\r\n" * 2), ("\u2028", "\u2029\n"), ("\r", "\r\r")])
+def test_a_file_keeps_its_boundaries_when_it_is_read(wrapped, tmp_path, end, blank):
+    (tmp_path / "a.txt").write_bytes(f"One{end}two.{blank}Three".encode())
+    text = load_corpus(tmp_path / "a.txt")["text"][0]
+    assert without_whitespace(mark(wrapped("bytes"), text)) == "Onetwo.¶Three"

@@ -3,11 +3,12 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 from datasets.fingerprint import Hasher
-from support import run_python
-from transformers import AutoTokenizer
+from support import run_python, tiny_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hrope_hf import HRopeTokenizer
 from hrope_hf.model import tokenization_hrope
@@ -23,6 +24,18 @@ first, second, text = sys.argv[1:]
 AutoTokenizer.from_pretrained(first, trust_remote_code=True).save_pretrained(second)
 tokenizer = AutoTokenizer.from_pretrained(second, trust_remote_code=True)
 print(json.dumps([type(tokenizer).__module__, dict(tokenizer(text))]))
+"""
+WITHOUT_IMPORTING = """
+import json, sys
+from transformers import AutoModelForCausalLM, AutoTokenizer
+for folder in sys.argv[1:]:
+    try:
+        print(type(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)))
+    except ValueError as error:
+        print("trust_remote_code=True" in str(error))
+encoded = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)("a\\n\\nb", return_tensors="pt")
+model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+print(encoded.paragraph_ids[0, -1].item(), model.get_coordinates(encoded.input_ids)[0, -1, 1].item())
 """
 FINGERPRINT = """
 import sys
@@ -50,12 +63,40 @@ def test_save_load_and_save_again(wrapped, messy_texts, tmp_path, name, rules):
     assert str(tmp_path) not in (tmp_path / "second" / "tokenizer_config.json").read_text()
 
 
+def test_a_model_saves_its_tables_small_and_gets_them_back(wrapped, tmp_path):
+    tokenizer = wrapped("merged")
+    model = tiny_model(tokenizer)
+    model.save_pretrained(tmp_path)
+    built = type(model)(model.config)
+    built.load_state_dict(model.state_dict())
+    for loaded in (built, AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert loaded.model.segmenter.get() == tokenizer.get_segmenter()
+    assert (tmp_path / "model.safetensors").stat().st_size < tokenizer.get_segmenter().transitions.nbytes / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_the_tables_of_a_real_vocabulary_take_under_3_mb(name, tmp_path):
+    tokenizer = HRopeTokenizer.wrap(name)
+    tokenizer.save_pretrained(tmp_path)
+    tensors = tiny_model(tokenizer).model.segmenter.state_dict().values()
+    assert sum(tensor.nbytes for tensor in tensors) + (tmp_path / "segmenter.json").stat().st_size < 3e6
+
+
 def test_a_folder_loads_without_the_package(wrapped, folder, tmp_path):
     second, environment = tmp_path / "second", {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     output = run_python("-c", WITHOUT_THE_PACKAGE, folder, second, TEXT, env=environment, cwd=tmp_path)
     module, encoded = json.loads(output)
     assert module.startswith("transformers_modules.")
     assert encoded == dict(wrapped("words")(TEXT)) == dict(AutoTokenizer.from_pretrained(second)(TEXT))
+
+
+@pytest.mark.slow
+def test_without_its_code_a_checkpoint_never_loads_as_a_plain_tokenizer(folder, tmp_path):
+    kept = sorted((Path(__file__).parents[3] / "model_cards" / "checkpoints").iterdir())
+    environment = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    output = run_python("-c", WITHOUT_IMPORTING, folder, *kept, env=environment, cwd=tmp_path)
+    assert output.split() == ["True", "True", "True", "1", "1"]
 
 
 @pytest.mark.filterwarnings("ignore:This tokenizer discards", "ignore:The added tokens")

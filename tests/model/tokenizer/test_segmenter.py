@@ -17,8 +17,6 @@ def character_steps(text, rules):
     """The rules as written, with no table."""
     context, steps = segmenter_rules.START, []
     for character in text:
-        if not character.isascii():
-            context = segmenter_rules.coarsen(context)
         context, step = segmenter_rules.advance(rules, context, stand_in(character))
         steps.append(max(step, 0))
     return np.array(steps)
@@ -52,7 +50,7 @@ def test_characters_in_pieces_end_with_the_ids_of_whole_ones(wrapped, messy_text
 @pytest.mark.parametrize("name", ["bytes", "words", "fallback"])
 def test_counts_match_a_regular_expression(wrapped, messy_texts, name):
     for text in filter(str.strip, messy_texts):
-        plain = re.sub("\r\n?", "\n", text).strip()
+        plain = re.sub("\r*\n|\r", "\n", text).strip()
         lines, blocks = len(re.findall(r"\n\s*", plain)), len(re.findall(r"\n\s*\n", plain))
         assert wrapped(name, "prose")(text).paragraph_ids[-1] == blocks
         assert wrapped(name, "lines")(text).paragraph_ids[-1] == lines
