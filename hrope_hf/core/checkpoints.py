@@ -6,6 +6,7 @@ import pickle
 import textwrap
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,8 +26,8 @@ from transformers.utils import find_adapter_config_file
 
 from hrope_hf.model.configuration_hrope import HRopeConfig
 
-from .devices import best_device, cast_weights, parse_device, parse_dtype
-from .live_models import unwrap
+from .devices import analysis_dtype, best_device, cast_weights, parse_device, parse_dtype
+from .live_models import is_offloaded, lock_of, unwrap
 from .types import Checkpoint, Device, DType, Record, StrPath, TokenizerSource
 
 if TYPE_CHECKING:
@@ -72,15 +73,21 @@ def load_model(
     *,
     head_is_optional: bool = False,
     supplied: Collection[str] = (),
+    fitting: torch.device | None = None,
     trust_remote_code: bool = False,
     **options: object,
 ) -> PreTrainedModel:
     """`from_pretrained`, but it refuses the random weights that would stand in for missing ones.
 
     With `head_is_optional`, a checkpoint that lacks only its head gives the backbone. `supplied` names the
-    weights that an adapter will bring.
+    weights that an adapter will bring. `fitting` is a device for which to choose the dtype.
     """
+    # On CUDA, transformers would otherwise fetch kernels from the Hub, and fail without a network.
+    options.setdefault("use_kernels", False)
     with _explaining(source):
+        if fitting is not None:
+            build = partial(model_class.from_config, trust_remote_code=trust_remote_code)
+            options["dtype"] = analysis_dtype(lambda: build(copy.deepcopy(options["config"])), fitting)
         model, report = model_class.from_pretrained(
             source, trust_remote_code=trust_remote_code, output_loading_info=True, **options
         )
@@ -159,22 +166,16 @@ def open_model(
 ) -> PreTrainedModel:
     """The model to measure, with its language-model head if it has one.
 
-    A checkpoint is loaded on the best device, in half precision if that is a GPU. A live model is used where
-    and as it is; if `device` or `dtype` asks for something else, a copy is measured.
+    A checkpoint is loaded on the best device, in float32 if it fits. A live model is used where and as it
+    is; if `device` or `dtype` asks for something else, a copy is measured.
     """
     dtype, device = parse_dtype(dtype), parse_device(device)
     if not isinstance(checkpoint, str | os.PathLike):
-        model = unwrap(checkpoint)
-        if device in (None, model.device) and dtype in (None, model.dtype):
-            return model
-        return cast_weights(copy.deepcopy(model), dtype).to(device=device)
+        return _open_live_model(unwrap(checkpoint), device, dtype)
 
     device = device or best_device()
-    if dtype is None and device.type == "cuda":
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
     options: Record = {
-        "dtype": dtype or torch.float32,
+        **({"dtype": dtype} if dtype else {"fitting": device}),
         "revision": revision,
         "trust_remote_code": trust_remote_code,
     }
@@ -187,7 +188,31 @@ def open_model(
     if not config.architectures:
         has_head = type(config) in AutoModelForCausalLM._model_mapping
     model_class = AutoModelForCausalLM if has_head else AutoModel
-    return load_model(checkpoint, model_class, head_is_optional=True, **options).to(device)
+    return load_model(checkpoint, model_class, head_is_optional=True, config=config, **options).to(device)
+
+
+def _open_live_model(
+    model: PreTrainedModel, device: torch.device | None, dtype: torch.dtype | None
+) -> PreTrainedModel:
+    as_it_is = device in (None, model.device) and dtype in (None, model.dtype)
+    if is_offloaded(model):
+        if not any(hasattr(module, "_hf_hook") for module in model.modules()):
+            raise ValueError("Some of this model's weights are on the meta device. Load them first.")
+        if not as_it_is:
+            raise ValueError(
+                "This model is offloaded by a device_map, so it can't be moved or cast. Leave device and "
+                "dtype unset, or give its checkpoint."
+            )
+        if hasattr(model, "get_momenta") and model.get_momenta().is_meta:
+            raise ValueError(
+                "This model's rotary matrix is offloaded, and the analyses read it. Put its rotary_emb on a "
+                "device in the device_map, or give its checkpoint."
+            )
+    if as_it_is:
+        return model
+    # Another thread's analysis would otherwise be copied with it.
+    with lock_of(model):
+        return cast_weights(copy.deepcopy(model), dtype).to(device=device)
 
 
 def open_tokenizer(

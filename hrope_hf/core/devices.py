@@ -1,6 +1,8 @@
 """Where a model runs, and in what precision."""
 
 import os
+import warnings
+from collections.abc import Callable
 
 import torch
 from transformers import PreTrainedModel
@@ -9,6 +11,8 @@ from .options import check_among
 from .types import Device, DType
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
+# The share of a GPU's memory that the weights may take. The rest is for activations and maps.
+WEIGHTS_SHARE = 0.7
 
 
 def best_device() -> torch.device:
@@ -32,6 +36,20 @@ def parse_dtype(dtype: DType | None) -> torch.dtype | None:
     name = str(dtype).removeprefix("torch.")
     check_among("dtype", name, DTYPES)
     return DTYPES[name]
+
+
+def analysis_dtype(build: Callable[[], PreTrainedModel], device: torch.device) -> torch.dtype:
+    """float32, unless the model that `build` makes doesn't fit its GPU in that."""
+    if device.type != "cuda":
+        return torch.float32
+    with torch.device("meta"):
+        shell = build()
+    # All the memory and not what is free, so that every process, and a resumed run, choose alike.
+    if 4 * shell.num_parameters() <= WEIGHTS_SHARE * torch.cuda.get_device_properties(device).total_memory:
+        return torch.float32
+    half = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    warnings.warn(f"The model doesn't fit {device} in float32, so it is loaded in {half}.", stacklevel=2)
+    return half
 
 
 def cast_weights(model: PreTrainedModel, dtype: torch.dtype | None) -> PreTrainedModel:

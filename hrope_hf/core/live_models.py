@@ -1,12 +1,20 @@
 """Look into a model that the caller holds, and leave it as it was found."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from types import MethodType
+from weakref import WeakValueDictionary
 
 import torch
 from accelerate.utils import extract_model_from_parallel
 from transformers import PreTrainedConfig, PreTrainedModel
+
+from .precision import is_half, without_shortcuts
+
+_LOCKS: MutableMapping[int, AbstractContextManager] = WeakValueDictionary()
+_LOCK_OF_LOCKS = threading.Lock()
 
 
 def unwrap(model: torch.nn.Module) -> PreTrainedModel:
@@ -30,20 +38,49 @@ def unwrap(model: torch.nn.Module) -> PreTrainedModel:
 
 def backbone_of(model: torch.nn.Module) -> PreTrainedModel:
     """The model without its head, which would cost time and memory for logits that nobody reads."""
-    return unwrap(model).base_model
+    base = unwrap(model).base_model
+    if (head := base.get_output_embeddings()) is None:
+        return base
+    # Llama 4 names a base model that it lacks, and so gives itself.
+    stacks = (module for module in base.modules() if isinstance(module, PreTrainedModel))
+    ends = {base.get_input_embeddings(), head}
+    return next((stack for stack in stacks if ends.difference(stack.modules()) == {head}), base)
+
+
+def is_offloaded(model: torch.nn.Module) -> bool:
+    """Whether a `device_map` keeps some weights elsewhere until they are needed."""
+    return any(parameter.is_meta for parameter in model.parameters())
+
+
+def input_device(model: torch.nn.Module) -> torch.device:
+    """Where inputs go. An offloaded model's own `device` may be "meta", and its hooks move the inputs."""
+    devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+    return next(devices, torch.device("cpu"))
+
+
+def lock_of(model: torch.nn.Module) -> AbstractContextManager:
+    """What a thread holds while it changes `model`. It goes with the config, which holds the backend."""
+    inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    key = id(model if inner is None else inner.config.get_text_config())
+    with _LOCK_OF_LOCKS:
+        return _LOCKS.setdefault(key, threading.RLock())
 
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Each module gets its own mode back, since they may differ."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    """Eval mode, with no gradients, Hub kernels or autocast. Threads take turns, and all is put back."""
+    with lock_of(model), torch.no_grad(), without_shortcuts(input_device(model)), ExitStack() as undo:
+        for module in model.modules():
+            # Not `eval()`, which fetches Hub kernels for inference, and would leave them in a training model.
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+            for part in (module, *getattr(module, "_kernel_funcs", {}).values()):
+                if "_kernel_repo" in vars(part):
+                    # A fused kernel may round in its own way, or never call the modules that hooks read.
+                    slot = "_old_forward" if hasattr(part, "_hf_hook") else "forward"
+                    undo.callback(setattr, part, slot, getattr(part, slot))
+                    setattr(part, slot, MethodType(type(part).forward, part))
+        yield
 
 
 def context_limit(config: PreTrainedConfig) -> int | None:
@@ -58,12 +95,40 @@ def is_causal(model: PreTrainedModel) -> bool:
         return False
     if hasattr(model, "get_coordinates"):
         return True
-    tokens = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]], device=model.device)
+    backbone = backbone_of(model)
+    tokens = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]], device=input_device(model))
     with evaluating(model):
-        states = model.base_model(input_ids=tokens, attention_mask=torch.ones_like(tokens))[0].float()
-    change = (states[0] - states[1]).norm(dim=-1)
-    # Well above rounding, and well below what even an untrained encoder shows.
-    return not bool(change[:2].max() > torch.finfo(model.dtype).eps ** 0.6 * states[0, :2].norm())
+        states = backbone(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[
+            0
+        ].float()
+        change = (states[0] - states[1])[:2].norm(dim=-1).max()
+        # Well above rounding, and in float32 well below what even an untrained encoder shows.
+        if change > torch.finfo(model.dtype).eps ** 0.6 * states[0, :2].norm():
+            return False
+        if not is_half(model):
+            return True
+        # A backward pass would keep every offloaded weight in memory, and some kernels have none.
+        if not is_offloaded(model):
+            with suppress(RuntimeError):
+                return not _later_tokens_get_a_gradient(backbone, tokens[:1].tolist())
+        return not change
+
+
+def _later_tokens_get_a_gradient(backbone: PreTrainedModel, ids: list[list[int]]) -> bool:
+    """Rounding can hide a small change in a state, but it neither hides a gradient nor makes one up."""
+    embedded: list[torch.Tensor] = []
+
+    def start_graph(module: torch.nn.Module, args: object, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    hook = backbone.get_input_embeddings().register_forward_hook(start_graph)
+    with hook, torch.inference_mode(False), torch.enable_grad():
+        tokens = torch.tensor(ids, device=input_device(backbone))
+        states = backbone(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0]
+        # Half of a state, since the whole of a normalised one has a constant sum.
+        (gradient,) = torch.autograd.grad(states[0, :2, ::2].sum(), embedded[:1])
+    return bool(gradient.flatten(0, -2)[2:].any())
 
 
 def model_hash(model: PreTrainedModel) -> str:

@@ -26,6 +26,7 @@ class SiteSums:
     documents: np.ndarray  # as in PairSums
     sums: np.ndarray  # float64 [documents]
     counts: np.ndarray  # int64 [documents]: the number of sites
+    rounding: float = 0.0  # how far half precision may have moved the mean effect
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -108,4 +109,14 @@ def effect_from_sums(template: EditResult, seeds: Sequence[SiteSums]) -> EditRes
         return replace(result, effect=None, interval=None, seed_effects=(), reason=reason)
     sample = effect_sample(seeds, draw_weights(len(seeds[0].documents), result.draws, result.seed))
     effect, bounds = mean_and_interval(sample, documents=site_documents(seeds))
-    return replace(result, effect=effect, interval=bounds, seed_effects=tuple(sample[:, 0].tolist()))
+    rounding = float(np.mean([sums.rounding for sums in seeds]))
+    if abs(effect) < 2 * rounding:
+        reason = (
+            f"rounding in half precision may move this effect by {rounding:.2g}, which is half its size or "
+            'more. Use dtype="float32".'
+        )
+        return replace(result, effect=None, interval=None, seed_effects=(), reason=reason)
+    bounds = (bounds[0] - rounding, bounds[1] + rounding)
+    return replace(
+        result, reason=None, effect=effect, interval=bounds, seed_effects=tuple(sample[:, 0].tolist())
+    )

@@ -7,6 +7,7 @@ from typing import Literal, Unpack, get_args
 import numpy as np
 
 from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.probes.layers import find_layers
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
@@ -132,4 +133,5 @@ def _estimate(subject: Subject, sweep: Sweep, source: str) -> DepthResult:
     heads = sweep.part(f"heads/{source}/").totals
     if not heads or result.depth is None:
         return result
-    return replace(result, **head_depths(heads, result, CurveOptions.of(settings)))
+    layers = len(find_layers(subject.backbone))
+    return replace(result, **head_depths(heads, result, CurveOptions.of(settings), layers))

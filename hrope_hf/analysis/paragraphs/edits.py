@@ -1,11 +1,13 @@
 """Fake merges and splits: edit one coordinate, keep the tokens, and measure the change in attention."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Literal, Unpack, get_args
 
 import numpy as np
 import torch
+from scipy import stats
 from transformers import DynamicCache
 
 from hrope_hf.analysis.probes.attention import AttentionProbe, probing
@@ -14,9 +16,11 @@ from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep
+from hrope_hf.core.precision import in_float32, is_half
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.effects import EditResult, SiteSums, effect_from_sums
+from hrope_hf.results.intervals import MIN_DOCUMENTS
 from hrope_hf.results.pairs import Arrays, add_padded
 
 from .heads import SiteLogs, head_effects
@@ -61,7 +65,7 @@ def measure_edits(
     subject.require_coordinates()
     if level == "paragraph" and "merge" in edits:
         subject.require_paragraphs()
-    by_head = subject.settings.by_head
+    by_head, name = subject.settings.by_head, "-".join([level, *edits])
 
     def measure(index: int, totals: Arrays) -> Arrays:
         # For each edit: the sum of the effects, the number of sites, and the number skipped for each cause.
@@ -80,8 +84,66 @@ def measure_edits(
         return record
 
     with probing(subject.model) as probe:
-        sweep = subject.sweep("-".join([level, *edits]), measure)
-    return {edit: _estimate(subject, sweep, edit, level) for edit in edits}
+        # The rounding of each head's effect is not measured.
+        with in_float32(subject.model) if by_head else nullcontext():
+            sweep = subject.sweep(name, measure)
+        rounding = {} if by_head else measure_rounding(subject, name, measure, sweep)
+    results = {
+        edit: replace(edit_result(subject, sweep, edit, SKIP_CAUSES, rounding), level=level) for edit in edits
+    }
+    for edit, result in results.items():
+        if result.effect is not None and edit in sweep.totals:
+            results[edit] = replace(result, **head_effects(sweep.totals[edit], result.sites))
+    return results
+
+
+def measure_rounding(
+    subject: Subject, name: str, measure: Callable[[int, Arrays], Arrays], sweep: Sweep
+) -> dict[str, float]:
+    """For a model in half precision, a 95% bound on how far rounding moves each edit's mean effect.
+
+    A few documents are measured again in float32. Every document rounds the same angles in the same way, so
+    this error neither averages out nor shows in an interval.
+    """
+    if not is_half(subject.model):
+        return {}
+    samples = {
+        edit: [key for key in sorted(sweep.documents) if sweep.documents[key][edit][1]][:MIN_DOCUMENTS]
+        for edit in sweep.records[0]
+    }
+    samples = {edit: keys for edit, keys in samples.items() if len(keys) == MIN_DOCUMENTS}
+    chosen = {key for keys in samples.values() for key in keys}
+    with in_float32(subject.model):
+        exact = subject.sweep(
+            f"{name}-float32",
+            lambda index, totals: measure(index, totals) if subject.keys[index] in chosen else {},
+        )
+    bounds = {}
+    for edit, keys in samples.items():
+        sums, sites = np.array([sweep.documents[key][edit][:2] for key in keys]).T
+        errors = sums - [exact.documents[key][edit][0] for key in keys]
+        bias = errors.sum() / sites.sum()
+        spread = stats.sem(errors - bias * sites) / sites.mean()
+        bounds[edit] = float(abs(bias) + stats.t.ppf(0.975, len(keys) - 1) * spread)
+    return bounds
+
+
+def edit_result(
+    subject: Subject, sweep: Sweep, edit: str, causes: Sequence[str], rounding: Mapping[str, float]
+) -> EditResult:
+    """From each document's sum of effects, number of sites, and number skipped for each of `causes`."""
+    effects, sites, *skipped = np.stack([record[edit] for record in sweep.records], axis=1)
+    template = EditResult(
+        edit=edit,
+        skipped={cause: int(counts.sum()) for cause, counts in zip(causes, skipped, strict=True)},
+        draws=subject.settings.draws,
+        seed=subject.settings.seed,
+    )
+    keys = np.array(sorted(sweep.documents), np.int64)
+    sums = SiteSums(
+        documents=keys, sums=effects, counts=sites.astype(np.int64), rounding=rounding.get(edit, 0.0)
+    )
+    return effect_from_sums(template, [sums])
 
 
 def window_sites(
@@ -143,20 +205,3 @@ def site_effects(
         # Pairs beyond a sliding window have no attention either way.
         effect = change[change.isfinite()].cpu().double().mean().item()
         yield edit, site, effect, logs_after.means(site) - logs_before.means(site) if by_head else None
-
-
-def _estimate(subject: Subject, sweep: Sweep, edit: str, level: Level) -> EditResult:
-    keys = sorted(sweep.documents)
-    table = np.stack([sweep.documents[key][edit] for key in keys])
-    sums = SiteSums(documents=np.array(keys, np.int64), sums=table[:, 0], counts=table[:, 1].astype(np.int64))
-    template = EditResult(
-        edit=edit,
-        level=level,
-        skipped={cause: int(count) for cause, count in zip(SKIP_CAUSES, table[:, 2:].sum(0), strict=True)},
-        draws=subject.settings.draws,
-        seed=subject.settings.seed,
-    )
-    result = effect_from_sums(template, [sums])
-    if result.effect is None or edit not in sweep.totals:
-        return result
-    return replace(result, **head_effects(sweep.totals[edit], result.sites))

@@ -15,6 +15,7 @@ from hrope_hf.analysis.subject.passages import Passage, read_passages
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.options import check_among
+from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint, Fields
 from hrope_hf.model.segmenter_offsets import first_visible, token_spans
 from hrope_hf.results.base import Result
@@ -117,7 +118,7 @@ def measure_example(
     text, encoded = _encode(subject, text)
     spans = token_spans(text, encoded.encodings[0])
     ids = {name: torch.tensor([encoded[name]]) for name in ("input_ids", "paragraph_ids", "sentence_ids")}
-    ids = {name: tensor.to(subject.model.device) for name, tensor in ids.items()}
+    ids = {name: tensor.to(subject.device) for name, tensor in ids.items()}
     coordinates = subject.model.get_coordinates(**ids)[0]
 
     if intervention is None:
@@ -129,7 +130,7 @@ def measure_example(
     edited = intervention.apply(coordinates)
     start, stop = _choose_queries(queries, intervention, coordinates.cpu().numpy())
 
-    with probing(subject.model) as probe:
+    with probing(subject.model) as probe, in_float32(subject.model):
         before, after = (
             probe(input_ids=ids["input_ids"], coordinates=placed[None])[0].float().cpu()
             for placed in (coordinates, edited)
@@ -173,7 +174,7 @@ def _edit_text(
     if old[-1] < first:
         raise ValueError("No token after the edit survives it. Give the paragraph more words.")
     maps, places = [], []
-    with probing(subject.model) as probe:
+    with probing(subject.model) as probe, in_float32(subject.model):
         for encoding, kept in ((encoded, old), (edited, new)):
             window = whole_window(
                 subject, encoding["input_ids"], encoding["paragraph_ids"], encoding["sentence_ids"]

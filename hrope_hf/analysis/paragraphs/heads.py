@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from hrope_hf.analysis.probes.attention import Block
+from hrope_hf.analysis.probes.blocks import Block
 from hrope_hf.core.types import Record
 from hrope_hf.results.curves import MIN_PAIRS, CurveOptions, point_curve
 from hrope_hf.results.depth import DepthResult
@@ -55,10 +55,16 @@ class HeadCells:
         return self._places[block.start]
 
 
-def head_depths(totals: Arrays, result: DepthResult, options: CurveOptions) -> Record:
+def head_depths(totals: Arrays, result: DepthResult, options: CurveOptions, layers: int) -> Record:
     """The fields of `result` that `HeadCells`' pooled sums give, on its distances and displacements."""
-    layers = [totals[str(layer)] for layer in range(len(totals) - 1)]
-    depths = [[_depth(sums, totals["counts"], result, options) for sums in layer] for layer in layers]
+    found = {
+        int(layer): [_depth(sums, totals["counts"], result, options) for sums in rows]
+        for layer, rows in totals.items()
+        if layer != "counts"
+    }
+    # A layer that doesn't attend keeps its place, with no figures.
+    blank = [None] * len(found[max(found)])
+    depths = [found.get(layer, blank) for layer in range(max(layers, max(found) + 1))]
     return {"head_depths": [row[:-1] for row in depths], "layer_depths": [row[-1] for row in depths]}
 
 

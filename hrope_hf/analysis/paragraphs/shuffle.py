@@ -13,6 +13,7 @@ from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
 from hrope_hf.core.options import check_count
+from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results import pairs
@@ -114,7 +115,7 @@ def _sweep(subject: Subject, sources: Sequence[str], permutations: int) -> Sweep
             record |= prefixed(prefix, pairs.close_document(document))
         return record
 
-    with probing(subject.model) as probe:
+    with probing(subject.model) as probe, in_float32(subject.model):
         return subject.sweep(f"shuffle-{permutations}-by-{'-'.join(sources)}", measure)
 
 

@@ -14,6 +14,7 @@ from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data import measure_density
 from hrope_hf.data.sources import Source
@@ -152,7 +153,8 @@ def measure_substitution(subject: Subject) -> SubstitutionResult:
             tokens += len(scored_positions(window))
         return {"nats": nats, "tokens": np.array([tokens])}
 
-    documents = subject.sweep("substitute", measure).documents
+    with in_float32(subject.model):
+        documents = subject.sweep("substitute", measure).documents
     keys = sorted(documents)
     nats = np.stack([documents[key]["nats"] for key in keys])
     tokens = np.concatenate([documents[key]["tokens"] for key in keys])
@@ -182,7 +184,7 @@ def _mean_paragraph_tokens(subject: Subject) -> float:
 def _nats(subject: Subject, window: Window, config: HRopeConfig, ids: str) -> float:
     """The window's summed loss."""
     tokens, *structure = (
-        torch.as_tensor(values[None], dtype=torch.int64, device=subject.model.device)
+        torch.as_tensor(values[None], dtype=torch.int64, device=subject.device)
         for values in (window.input_ids, window.paragraph_ids, window.sentence_ids)
     )
     positions = torch.arange(tokens.shape[1], device=tokens.device)[None]

@@ -3,7 +3,7 @@
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 import numpy as np
@@ -19,9 +19,10 @@ from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.types import Checkpoint, Record
 from hrope_hf.data.sources import Source
 from hrope_hf.model.segmenter_offsets import first_visible
-from hrope_hf.results.effects import EditResult, SiteSums, effect_from_sums
+from hrope_hf.results.effects import EditResult
 from hrope_hf.results.pairs import Arrays
 
+from .edits import edit_result, measure_rounding
 from .sites import SKIP_CAUSES, Site, find_sites
 
 # "unchanged": the edit alters no token. "unaligned": no measured pair of tokens survives it.
@@ -63,7 +64,7 @@ def measure_text_edits(subject: Subject, names: Sequence[str]) -> dict[str, Edit
     edits = [name.removeprefix("text_") for name in names]
     if "merge" in edits:
         subject.require_paragraphs()
-    columns = ("sum", "sites", *CAUSES)
+    columns, name = ("sum", "sites", *CAUSES), "-".join(["text", *edits])
 
     def measure(index: int, totals: Arrays) -> Arrays:
         tally: dict[str, dict[str, float]] = {edit: defaultdict(float) for edit in edits}
@@ -80,23 +81,12 @@ def measure_text_edits(subject: Subject, names: Sequence[str]) -> dict[str, Edit
         return {edit: np.array([tally[edit][column] for column in columns], np.float64) for edit in edits}
 
     with probing(subject.model) as probe:
-        documents = subject.sweep("-".join(["text", *edits]), measure).documents
-    keys = np.array(sorted(documents), np.int64)
-    results = {}
-    for edit in edits:
-        effects, *counts = np.stack([documents[key][edit] for key in keys.tolist()], axis=1)
-        sites, *skipped = np.array(counts, np.int64)
-        template = EditResult(
-            edit=edit,
-            method="text",
-            skipped={cause: int(count.sum()) for cause, count in zip(CAUSES, skipped, strict=True)},
-            draws=subject.settings.draws,
-            seed=subject.settings.seed,
-        )
-        results[f"text_{edit}"] = effect_from_sums(
-            template, [SiteSums(documents=keys, sums=effects, counts=sites)]
-        )
-    return results
+        sweep = subject.sweep(name, measure)
+        rounding = measure_rounding(subject, name, measure, sweep)
+    return {
+        f"text_{edit}": replace(edit_result(subject, sweep, edit, CAUSES, rounding), method="text")
+        for edit in edits
+    }
 
 
 def _rewrites(

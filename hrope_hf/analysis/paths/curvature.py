@@ -15,6 +15,7 @@ from hrope_hf.analysis.subject.encoder_windows import any_windows, ordinary_toke
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.checkpoints import open_model
+from hrope_hf.core.live_models import input_device
 from hrope_hf.core.options import check_count, check_switch
 from hrope_hf.core.types import Checkpoint, Record
 from hrope_hf.data.sources import Source
@@ -54,9 +55,10 @@ class CurvatureResult(CorpusResult):
     untrained: dict[str, Estimate] = field(default_factory=dict)  # only with untrained=True
     over_untrained: dict[str, Estimate] = field(default_factory=dict)
 
-    # By "attention", "feed_forward" and "other"; empty if the model's layers are of an unknown make.
+    # By "attention", "feed_forward" and "other"; empty where `turn_shares_reason` says why.
     turn_shares: dict[str, Estimate]
     layer_turn_shares: dict[str, list[float | None]]
+    turn_shares_reason: str | None = None
     layer_angles: list[float | None]  # entry l is the turn from layer l's step to the next layer's
     angle_counts: list[int]  # in 180 bins of one degree
 
@@ -112,7 +114,7 @@ def untrained_copy(backbone: PreTrainedModel, seed: int) -> PreTrainedModel:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
         fresh = type(backbone)(copy.deepcopy(backbone.config))
-    return open_model(fresh, device=backbone.device, dtype=backbone.dtype).eval()
+    return open_model(fresh, device=input_device(backbone), dtype=backbone.dtype).eval()
 
 
 @register_analysis("curvature", needs="encoder")
@@ -165,6 +167,7 @@ def measure_curvature(
             name: bootstrap.difference(name, f"untrained_{name}") for name in FIGURES if untrained
         },
         **_detail_fields(bootstrap, sweep.totals),
+        turn_shares_reason=tracer.branches_reason,
         last_state=tracer.last_state,
         documents=len(bootstrap.records),
         null_draws=null_draws,

@@ -12,6 +12,7 @@ from hrope_hf.analysis.subject.encoder_windows import text_window
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.results.base import Result
 from hrope_hf.results.estimates import Bootstrap, Estimate, describe_number, divide, listed, tally
@@ -92,7 +93,8 @@ def measure_cues(
     located = [_locate_all(subject, triple) for triple in chosen]
 
     def follow(window: Window, pieces: np.ndarray) -> list[torch.Tensor]:
-        return [state[pieces[-1], None] for state in tracer(**subject.inputs(window)).states]
+        with in_float32(subject.model):
+            return [state[pieces[-1], None] for state in tracer(**subject.inputs(window)).states]
 
     records: list[Arrays] = []
     for sentences in located:

@@ -15,6 +15,7 @@ from hrope_hf.analysis.probes.hidden_states import Tracer
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult, Result
@@ -91,7 +92,8 @@ def _measure(subject: Subject, edit: str, level: Level, final_norm: bool) -> Edi
                     tally(record, name, defined_mean(values, -1)[..., None], by_row=name == "by_layer")
         return record
 
-    sweep = subject.sweep(f"deflection-{level}-{edit}{'-normed' * final_norm}", measure)
+    with in_float32(subject.model):
+        sweep = subject.sweep(f"deflection-{level}-{edit}{'-normed' * final_norm}", measure)
     sites, *skipped = sweep.totals.get("sites", np.zeros(1 + len(SKIP_CAUSES), int)).tolist()
     bootstrap = subject.bootstrap(sweep)
     return EditDeflectionResult(

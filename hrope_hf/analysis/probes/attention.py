@@ -1,98 +1,35 @@
-"""Read a causal model's attention as it is computed, a block of queries at a time."""
+"""Read a model's attention as it is computed, and check that reading on an architecture that is new to it."""
 
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from hrope_hf.analysis.errors import NotApplicable, no_coordinates
-from hrope_hf.core.live_models import backbone_of, evaluating
+from hrope_hf.core.live_models import backbone_of, evaluating, input_device
+from hrope_hf.core.types import Fields
 
-from .layers import Output
+from .blocks import ACCELERATOR_QUERIES, Observer, Pass, attend_by_blocks
+from .layers import Output, find_layers
 
 IMPLEMENTATION = "hrope_probe"
-# On a CPU a block's scores should stay in cache. An accelerator prefers few, large kernels.
-CPU_QUERIES = 64
-ACCELERATOR_QUERIES = 512
+# The tests hold the probe to eager attention on these, so they needn't check themselves.
+KNOWN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gpt2", "gpt_neox")
+# The most weights of one layer that a check holds at once.
+EAGER_WEIGHTS = 2**25
+OPENING = 128  # tokens
 
-
-@dataclass(frozen=True)
-class Block:
-    """One layer's attention from the queries at `start`... to every key up to the last of them.
-
-    Positions count from the start of the sequence, cached tokens included. The tensors are reused after
-    the observer returns, so reduce or copy them.
-    """
-
-    layer: int
-    start: int
-    weights: torch.Tensor  # float32 or wider [batch, heads, queries, stop]
-    scores: torch.Tensor | None  # the logits, where the model lets us see them
-
-    @property
-    def stop(self) -> int:
-        return self.weights.shape[-1]
-
-    def log_weights(self, queries: slice = slice(None), keys: slice = slice(None)) -> torch.Tensor:
-        """The log of part of `weights`; from the logits if possible, since sharp heads underflow."""
-        weights = self.weights[:, :, queries]
-        if self.scores is None:
-            return weights[..., keys].log()
-        scores = self.scores[:, :, queries]
-        # A row's logits and log weights differ by one constant, which any key that didn't underflow reveals.
-        score, weight = (
-            whole.diagonal(self.start, 2, 3)[..., queries] for whole in (self.scores, self.weights)
-        )
-        if weight.min() < 1e-30:
-            score, weight = scores.amax(-1), weights.amax(-1)
-        return scores[..., keys] - (score - weight.log())[..., None]
-
-
-Observer = Callable[[Block], None]
-
-
-class _Pass:
-    """The running sum over layers and heads of one forward pass."""
-
-    def __init__(self, observers: Sequence[Observer], encoder_tokens: int | None = None) -> None:
-        self.observers, self.encoder_tokens = observers, encoder_tokens
-        self.layers = self.heads = 0
-        self.total = torch.empty(0)
-        self.scratch = torch.empty(0)
-
-    def open_layer(self, like: torch.Tensor, keys: int) -> None:
-        """`like` is [batch, heads, queries, anything]."""
-        batch, heads, queries, _ = like.shape
-        if not self.layers:
-            self.total = like.new_zeros(batch, queries, keys)
-        elif self.total.shape != (batch, queries, keys):
-            raise ValueError(
-                "This model's layers attend over different tokens, so they have no mean attention."
-            )
-        self.layers += 1
-        self.heads += heads
-
-    def add(self, weights: torch.Tensor, scores: torch.Tensor | None) -> None:
-        queries, stop = weights.shape[-2:]
-        row = stop - queries - (self.total.shape[2] - self.total.shape[1])
-        self.total[:, row : row + queries, :stop] += weights.sum(1).to(self.total.device)
-        for observer in self.observers:
-            observer(Block(self.layers - 1, stop - queries, weights, scores))
-
-    def buffers(self, like: torch.Tensor, size: int) -> torch.Tensor:
-        """Room for a block's scores and weights, [2, size]. Fresh memory for each block is slow."""
-        if self.scratch.shape[-1] < size or self.scratch.device != like.device:
-            self.scratch = like.new_empty(2, size)
-        return self.scratch
-
-
-_CURRENT: ContextVar[_Pass] = ContextVar("attention_pass")
+_CURRENT: ContextVar[Pass | None] = ContextVar("attention_pass", default=None)
+# The longest input on which each backbone has passed its check.
+_CHECKED: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
 class AttentionProbe:
@@ -100,52 +37,111 @@ class AttentionProbe:
 
     def __init__(self, backbone: PreTrainedModel, cleanup: ExitStack, causal: bool) -> None:
         self.backbone, self.causal = backbone, causal
+        self.is_eager = False  # The model computes its attention itself, and hooks read the weights.
         self._cleanup = cleanup
-        self._hooked = False
-        cleanup.callback(_set_backends, _backends(backbone))
-        if causal and self._can_switch():
+        self._modules = _attention_modules(backbone)
+        homes = {type(module).__module__.rpartition(".")[0] for module in self._modules}
+        self.is_known = bool(homes) and homes <= {f"transformers.models.{name}" for name in KNOWN_FAMILIES}
+        for number, layer in enumerate(find_layers(backbone)):
+            cleanup.enter_context(layer.register_forward_pre_hook(partial(_enter_layer, number)))
+        if causal and _can_switch(backbone):
             AttentionInterface.register(IMPLEMENTATION, _attend)
             AttentionMaskInterface.register(IMPLEMENTATION, _make_mask)
-            backbone.set_attn_implementation(IMPLEMENTATION)
+            cleanup.enter_context(_using_backend(backbone, IMPLEMENTATION))
         else:
-            self._hook_eager_attention()
+            cleanup.enter_context(self._reading_eager_attention())
 
     def __call__(self, observers: Sequence[Observer] = (), /, **inputs: Any) -> torch.Tensor:
         """The mean over layers and heads, [batch, queries, keys]. Each observer sees every `Block`."""
-        current = _Pass(observers, None if self.causal else inputs["input_ids"].shape[1])
-        inputs.setdefault("use_cache", False)
-        token = _CURRENT.set(current)
-        try:
-            self.backbone(**inputs, **({"output_attentions": True} if self._hooked else {}))
-        finally:
-            _CURRENT.reset(token)
-        if not current.layers and not self._hooked:
-            self._hook_eager_attention()
-            return self(observers, **inputs)
-        if not current.layers:
+        self.check(**inputs)
+        mean, _ = self._run(observers, inputs)
+        if mean is None:
             raise NotApplicable(
                 f"{type(self.backbone).__name__} shows no attention weights. "
                 "This analysis needs a transformer with softmax attention."
             )
-        if not current.total.sum().isfinite():
+        if not mean.sum().isfinite():
             raise ValueError(
                 "The model's attention holds NaN. Its weights may have diverged; if it runs in half "
                 'precision, try dtype="float32".'
             )
-        return current.total.div_(current.heads)
+        return mean
 
-    def _can_switch(self) -> bool:
-        return getattr(self.backbone, "_can_set_attn_implementation", lambda: True)()
+    def check(self, **inputs: Any) -> None:
+        """Hold an unknown architecture to its own attention, and read that instead if the two differ.
 
-    def _hook_eager_attention(self) -> None:
+        Each input that is the longest so far is checked, since attention may turn sparse past some length.
+        """
+        if self.is_known or (length := _length(inputs)) is None:
+            return
+        if length > OPENING and inputs.keys() == {"input_ids"}:
+            # So that weights are compared even if every window is too long for that.
+            self.check(input_ids=inputs["input_ids"][:, :OPENING])
+        if self.is_eager or length <= _CHECKED.get(self.backbone, 0):
+            return
+        inputs = {name: value for name, value in inputs.items() if name not in _CACHE_KEYWORDS}
+        difference = self._find_difference(inputs, length)
+        if difference is None:
+            _CHECKED[self.backbone] = length
+            return
+        if difference:
+            warnings.warn(
+                f"The fast probe can't read {type(self.backbone).__name__}: {difference}. Its eager "
+                "attention is read instead, which is slower and holds a whole layer's weights.",
+                stacklevel=2,
+            )
+        self._cleanup.enter_context(self._reading_eager_attention())
+
+    def _find_difference(self, inputs: Fields, length: int) -> str | None:
+        """What sets the probe apart from the model; nothing to tell, "", if the model never calls it."""
+        try:
+            mean, states = self._run((), inputs)
+        except (RuntimeError, TypeError) as error:
+            return f"it fails with {error!r:.120}"
+        if mean is None:
+            return ""
+        weights = mean.numel() * getattr(self.backbone.config.get_text_config(), "num_attention_heads", 1)
+        if weights <= EAGER_WEIGHTS or not self.backbone._supports_sdpa:
+            reference = self._reading_eager_attention()
+        else:
+            # Fused attention shows no weights, but the probe's states are made from its own.
+            reference = _using_backend(self.backbone, "sdpa")
+        with reference:
+            own_mean, own_states = self._run((), inputs)
+        errors = [
+            (states - own_states).float().norm(dim=-1) / own_states.float().norm(dim=-1).clamp(min=1e-9)
+        ]
+        if own_mean is not None:
+            errors.append((mean - own_mean).abs().sum(-1))
+        if (mask := inputs.get("attention_mask")) is not None and mask.ndim == 2:
+            errors = [error[mask.to(error.device).bool()] for error in errors]
+        # The mean over tokens, since rounding may send an odd one to another expert.
+        worst = max(float(error.mean()) for error in errors)
+        if worst > torch.finfo(self.backbone.dtype).eps ** 0.6 + 5e-5:
+            return f"on {length} tokens it differs from the model's own attention by {worst:.2%}"
+        return None
+
+    def _run(self, observers: Sequence[Observer], inputs: Fields) -> tuple[torch.Tensor | None, torch.Tensor]:
+        """The mean attention, if any was seen, and the last hidden states."""
+        current = Pass(observers, _length(inputs))
+        token = _CURRENT.set(current)
+        try:
+            extra = {"output_attentions": True} if self.is_eager else {}
+            states = self.backbone(**{"use_cache": False, **inputs, **extra})[0]
+        finally:
+            _CURRENT.reset(token)
+        return current.total.div_(current.heads) if current.heads else None, states
+
+    @contextmanager
+    def _reading_eager_attention(self) -> Iterator[None]:
         """For encoders, and models such as BLOOM that compute attention themselves. One layer is held."""
-        self._hooked = True
-        if self._can_switch():
-            self.backbone.set_attn_implementation("eager")
-        for module in self.backbone.modules():
-            # GPT-Neo wraps one attention module in another, and only the inner one should count.
-            if [part for part in module.modules() if type(part).__name__.endswith("Attention")] == [module]:
-                self._cleanup.enter_context(module.register_forward_hook(_reduce_output, prepend=True))
+        with _using_backend(self.backbone, "eager"), ExitStack() as hooks:
+            reduce = partial(_reduce_output, self.causal)
+            for module in self._modules:
+                hooks.enter_context(module.register_forward_hook(reduce, prepend=True))
+            hooks.callback(setattr, self, "is_eager", False)
+            self.is_eager = True
+            yield
 
 
 @contextmanager
@@ -173,13 +169,12 @@ def mean_attention(model: nn.Module, **encoding: torch.Tensor | None) -> torch.T
         raise ValueError(
             'input_ids must be a tensor [batch, T]. Call the tokenizer with return_tensors="pt".'
         )
-    inputs = {
-        key: value.to(backbone.device) if torch.is_tensor(value) else value for key, value in encoding.items()
-    }
+    device = input_device(backbone)
+    inputs = {key: value.to(device) if torch.is_tensor(value) else value for key, value in encoding.items()}
     with probing(model) as probe:
         mean = probe(**inputs)
     if (mask := inputs.get("attention_mask")) is not None and mask.ndim == 2:
-        mean *= mask[:, -mean.shape[1] :, None].bool()
+        mean *= mask[:, -mean.shape[1] :, None].bool().to(mean.device)
     return mean
 
 
@@ -196,59 +191,15 @@ def _attend(
     is_causal: bool | None = None,
     **kwargs: object,
 ) -> tuple[torch.Tensor, None]:
-    """Causal attention by blocks. query: [batch, heads, Q, dim]; key, value: [batch, groups, S, dim]."""
+    """The attention function that transformers calls."""
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise ValueError(_NOT_CAUSAL)
     # Someone else may run the model while it is probed, and their attention is simply not recorded.
-    current = _CURRENT.get(None) or _Pass(())
-    (batch, heads, queries, dim), (_, groups, keys, _) = query.shape, key.shape
-    output = value.new_empty(batch, queries, heads, value.shape[-1])
-    wide = torch.promote_types(query.dtype, torch.float32)
-    query = query.to(wide) * (dim**-0.5 if scaling is None else scaling)
-    # Each key head serves a group of query heads, which are stacked as rows, so keys are never repeated.
-    key = key.to(wide).flatten(0, 1).contiguous().mT
-    value = value.to(wide).flatten(0, 1).contiguous()
-    current.open_layer(query, keys)
-
-    size = min(queries, CPU_QUERIES if query.device.type == "cpu" else ACCELERATOR_QUERIES)
-    future = query.new_full((size, size), -torch.inf).triu(1)
-    buffers = current.buffers(query, batch * heads * size * keys)
-    for first in range(0, queries, size):
-        count = min(size, queries - first)
-        rows, stop = slice(first, first + count), keys - queries + first + count
-        scores, weights = buffers[:, : batch * heads * count * stop].unflatten(1, (batch, heads, count, stop))
-        grouped = (batch * groups, heads // groups * count, -1)
-        torch.bmm(query[:, :, rows].reshape(grouped), key[..., :stop], out=scores.view(grouped))
-        if softcap is not None:
-            scores.div_(softcap).tanh_().mul_(softcap)
-        if position_bias is not None:
-            scores += position_bias[..., rows, :stop]
-        if attention_mask is not None:
-            _apply_mask(scores, attention_mask[..., rows, :stop])
-        scores[..., -count:] += future[:count, :count]
-        if not current.observers and s_aux is None:
-            weights = scores
-        torch.softmax(scores, -1, out=weights)
-        if s_aux is not None:
-            # A learned sink joins the softmax, and its share goes to no token.
-            weights *= (scores.logsumexp(-1, keepdim=True) - s_aux.view(-1, 1, 1)).sigmoid()
-        mixed = torch.bmm(
-            weights.view(grouped), value[:, :stop], out=query.new_empty(*grouped[:2], value.shape[-1])
-        )
-        output[:, rows] = mixed.view(batch, heads, count, -1).transpose(1, 2)
-        current.add(weights, scores)
-    return output, None
-
-
-def _apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> None:
-    if mask.dtype == torch.bool:
-        blocked = ~mask
-    else:
-        blocked = mask < torch.finfo(mask.dtype).min / 2
-        scores += mask.masked_fill(blocked, 0)
-    # Padding would otherwise see no key at all, and its NaN would spread through the values.
-    blocked.diagonal(mask.shape[-1] - mask.shape[-2], -2, -1).fill_(False)
-    scores.masked_fill_(blocked, -torch.inf)
+    current = _CURRENT.get() or Pass()
+    current.open_layer(query, key.shape[2])
+    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    extras = (attention_mask, softcap, s_aux, position_bias)
+    return attend_by_blocks(current, query, key, value, scaling, *extras), None
 
 
 def _make_mask(**arguments: Any) -> torch.Tensor | None:
@@ -263,41 +214,65 @@ def _make_mask(**arguments: Any) -> torch.Tensor | None:
     return sdpa_mask(**arguments)
 
 
-def _reduce_output(module: torch.nn.Module, args: object, output: Output) -> Output | None:
+def _enter_layer(number: int, layer: nn.Module, args: object) -> None:
+    if current := _CURRENT.get():
+        current.entered = number
+
+
+def _reduce_output(causal: bool, module: nn.Module, args: object, output: Output) -> Output | None:
     """Add an eager layer's weights to the pass, and drop them so that the model doesn't collect them."""
-    current = _CURRENT.get(None)
-    parts = output if isinstance(output, tuple) else ()
+    current = _CURRENT.get()
+    parts = output if isinstance(output, tuple | list) else ()
     found = [part for part in parts[1:] if torch.is_tensor(part) and part.ndim == 4]
     if current is None or not found:
         return None
     queries, keys = found[-1].shape[-2:]
-    wide = torch.promote_types(found[-1].dtype, torch.float32)
-    is_causal = current.encoder_tokens is None
-    if not is_causal and not queries == keys == current.encoder_tokens:
+    # Linear attention returns its state in the weights' place.
+    if current.tokens not in (None, queries) or (not causal and queries != keys):
         return None
-    current.open_layer(found[-1][..., :1].to(wide), keys)
-    if is_causal and queries == keys > 1 and found[-1][:, :, -2, -2:].min() > 0:
+    current.open_layer(found[-1], keys)
+    if causal and queries == keys > 1 and found[-1][:, :, -2, -2:].min() > 0:
         raise ValueError(_NOT_CAUSAL)
-    size = ACCELERATOR_QUERIES if is_causal else queries
+    size = ACCELERATOR_QUERIES if causal else queries
     for first in range(0, queries, size):
         last = min(first + size, queries)
-        current.add(found[-1][:, :, first:last, : keys - queries + last].to(wide), None)
+        current.add(found[-1][:, :, first:last, : keys - queries + last].to(current.total.dtype), None)
     return tuple(None if part is found[-1] else part for part in parts)
 
 
-def _backends(model: PreTrainedModel) -> list[tuple[PreTrainedConfig, str]]:
-    configs = [module.config for module in model.modules() if hasattr(module, "config")]
-    return [
-        (config, config._attn_implementation) for config in configs if hasattr(config, "_attn_implementation")
-    ]
+def _length(inputs: Fields) -> int | None:
+    """The number of tokens in a pass, or None if it follows a cached prefix."""
+    caches = (inputs.get(name) for name in ("cache", "past_key_values"))
+    if any(cache is not None and cache.get_seq_length() for cache in caches):
+        return None
+    return (inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]).shape[1]
 
 
-def _set_backends(backends: list[tuple[PreTrainedConfig, str]]) -> None:
-    # Not set_attn_implementation, which may fetch kernels or refuse, and this runs while cleaning up.
-    for config, name in backends:
-        config._attn_implementation = name
+def _attention_modules(backbone: PreTrainedModel) -> list[nn.Module]:
+    found = {module for module in backbone.modules() if type(module).__name__.endswith("Attention")}
+    # GPT-Neo wraps one attention module in another, and only the inner one should count.
+    return [module for module in found if found.intersection(module.modules()) == {module}]
 
 
+def _can_switch(backbone: PreTrainedModel) -> bool:
+    return getattr(backbone, "_can_set_attn_implementation", lambda: True)()
+
+
+@contextmanager
+def _using_backend(backbone: PreTrainedModel, name: str) -> Iterator[None]:
+    configs = [module.config for module in backbone.modules() if hasattr(module, "config")]
+    before = [(one, one._attn_implementation) for one in configs if hasattr(one, "_attn_implementation")]
+    try:
+        if _can_switch(backbone):
+            backbone.set_attn_implementation(name)
+        yield
+    finally:
+        # Not set_attn_implementation, which may fetch kernels or refuse, and this runs while cleaning up.
+        for config, backend in before:
+            config._attn_implementation = backend
+
+
+_CACHE_KEYWORDS = ("cache", "past_key_values", "use_cache")
 _NOT_CAUSAL = (
     "This model's tokens attend to later ones, so it is not a causal language model. "
     "Attention analyses need a decoder such as GPT-2 or Llama."

@@ -44,7 +44,9 @@ NONLINEARITIES = ("mlp.act_fn", "mlp.act", "mlp.activation_fn")
 def find_layers(backbone: PreTrainedModel) -> Sequence[nn.Module]:
     """The layers in order. Empty for a model such as ALBERT, which runs one layer many times."""
     count = backbone.config.get_text_config().num_hidden_layers
-    lists = (module for module in backbone.modules() if isinstance(module, nn.ModuleList))
+    # A vision tower may have as many layers.
+    text_model = getattr(backbone, "language_model", backbone)
+    lists = (module for module in text_model.modules() if isinstance(module, nn.ModuleList))
     return next((list(layers) for layers in lists if len(layers) == count), [])
 
 

@@ -15,6 +15,7 @@ from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.options import choose_indices
+from hrope_hf.core.precision import in_float32, is_half
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
@@ -128,7 +129,10 @@ def measure_frequencies(
         raise ValueError(f"The paragraph coordinate doesn't turn pair {idle[0]}. Choose from {turning}.")
 
     # First, so that a resume folder is tied to the model as it is.
-    whole = measure_depths(subject, "own", [group_by])[group_by]
+    with in_float32(subject.model):
+        # In half precision the plain depth's saved sums are rounded otherwise.
+        name = "-float32" if is_half(subject.model) else ""
+        whole = measure_depths(subject, "own", [group_by], altered=name)[group_by]
     silenced, together = [], None
     if whole.depth is not None:
         for pair in sorted(chosen, key=lambda pair: -abs(frequencies[pair])):
@@ -149,7 +153,7 @@ def measure_frequencies(
 
 def _silence(subject: Subject, whole: DepthResult, pairs: list[int], frequency: float | None) -> Silenced:
     name, group_by = f"-silenced-{pairs[0] if len(pairs) == 1 else 'all'}", cast(Labels, whole.group_by)
-    with silencing(subject.backbone, pairs):
+    with silencing(subject.backbone, pairs), in_float32(subject.model):
         quiet = measure_depths(subject, "own", [group_by], altered=name)[group_by]
 
     ks = [k for k in whole.curve if k in quiet.curve]

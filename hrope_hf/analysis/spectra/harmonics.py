@@ -1,7 +1,6 @@
 """Sweep the phase of one layer's queries over a turn, and follow the harmonics through the model."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 from hrope_hf.analysis.errors import NotApplicable
-from hrope_hf.analysis.probes.attention import Block
+from hrope_hf.analysis.probes.blocks import Block
 from hrope_hf.analysis.probes.layers import (
     FEED_FORWARD_OUTPUTS,
     NONLINEARITIES,
@@ -26,6 +25,7 @@ from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.options import check_count, choose_indices
+from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
@@ -129,16 +129,12 @@ def measure_harmonics(
                 record |= {f"{layer}/{stage}": powers[stage] for stage in STAGES}
         return record
 
-    with tapping(subject) as (run, rotation):
+    # Rounding in half precision would add power to every harmonic.
+    with tapping(subject) as (run, rotation), in_float32(subject.model):
         modules = find_layers(subject.backbone)
         count = len(modules)
         swept = choose_indices("layers", [0, count // 3, 2 * count // 3] if layers is None else layers, count)
         turned = _choose_pairs(pairs, rotation)
-        if subject.model.dtype.itemsize < 4:
-            warnings.warn(
-                'Rounding in half precision adds power to every harmonic. Use dtype="float32" here.',
-                stacklevel=3,
-            )
         angles = torch.zeros(steps, 1, 1, rotation.pairing.pairs)
         angles[..., turned] = torch.arange(steps).view(-1, 1, 1, 1) * (2 * math.pi / steps)
         sweep = subject.sweep(

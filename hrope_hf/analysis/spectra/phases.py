@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from hrope_hf.analysis.probes.attention import Block
+from hrope_hf.analysis.probes.blocks import Block
 from hrope_hf.analysis.probes.layers import FEED_FORWARD_OUTPUTS, find_layers, find_part
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options

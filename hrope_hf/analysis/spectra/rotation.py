@@ -11,7 +11,8 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hrope_hf.analysis.errors import NotApplicable
-from hrope_hf.analysis.probes.attention import IMPLEMENTATION, Observer, probing
+from hrope_hf.analysis.probes.attention import IMPLEMENTATION, probing
+from hrope_hf.analysis.probes.blocks import Observer
 from hrope_hf.analysis.probes.layers import find_layers, require_one_stack
 from hrope_hf.analysis.subject.subject import Subject
 from hrope_hf.core.types import Fields
@@ -49,7 +50,9 @@ def tapping(subject: Subject) -> Iterator[tuple[TappedPass, Rotation]]:
     """Gives `run(tap, observers, **inputs)`, the attention probe with `tap` ahead of every layer."""
     _require_rotary(subject)
     with probing(subject.model) as probe:
-        if subject.backbone.config._attn_implementation != IMPLEMENTATION:
+        # Now, and on the longest window that there can be, since taps and hooks must see no pass of a check.
+        probe.check(input_ids=3 + torch.arange(subject.context, device=subject.device)[None] % 29)
+        if probe.is_eager:
             raise _unreadable(subject)
         AttentionInterface.register(TAPPED, _attend)
         AttentionMaskInterface.register(TAPPED, AttentionMaskInterface()[IMPLEMENTATION])
@@ -116,7 +119,7 @@ def _stock_rotation(subject: Subject, run: TappedPass) -> Rotation:
         if isinstance(given := kwargs.get("position_embeddings"), tuple):
             angles[layer] = torch.atan2(given[1].float(), given[0].float()).flatten().cpu()
 
-    token = torch.tensor([[3]], device=subject.model.device)
+    token = torch.tensor([[3]], device=subject.device)
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(keep_angles, with_kwargs=True))

@@ -6,8 +6,9 @@ from typing import Unpack
 import numpy as np
 import torch
 
-from hrope_hf.analysis.probes.attention import Block, probing
-from hrope_hf.analysis.probes.layers import require_finite, require_one_stack
+from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.probes.blocks import Block
+from hrope_hf.analysis.probes.layers import find_layers, require_finite, require_one_stack
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.encoder_windows import any_windows, ordinary_tokens
 from hrope_hf.analysis.subject.settings import Options
@@ -86,15 +87,19 @@ def measure_spectrum(subject: Subject, *, max_distance: int = MAX_DISTANCE) -> S
     """Each head's attention spectrum."""
     check_count("max_distance", max_distance, MIN_DISTANCE)
     require_one_stack(subject.model)
-    reach = min(max_distance, subject.context)
+    reach, layers = min(max_distance, subject.context), len(find_layers(subject.backbone))
 
     def measure(index: int, totals: Arrays) -> Arrays:
         for window in any_windows(subject, index):
             profiles = _Profiles(ordinary_tokens(subject, window), reach)
             probe([profiles], **subject.inputs(window))
-            sums = torch.stack([layer.cpu() for layer in profiles.sums.values()])
+            # A layer that doesn't attend keeps its place, with no power.
+            heads = max(len(found) for found in profiles.sums.values())
+            sums = torch.zeros(max(layers, max(profiles.sums) + 1), heads, 2 * reach + 1, dtype=torch.float64)
+            for layer, found in profiles.sums.items():
+                sums[layer, : len(found)] = found
             require_finite(sums)
-            totals["sums"] = add_padded(totals.get("sums"), sums.double().numpy())
+            totals["sums"] = add_padded(totals.get("sums"), sums.numpy())
             totals["counts"] = add_padded(totals.get("counts"), profiles.counted.sum(0).numpy())
         return {}
 

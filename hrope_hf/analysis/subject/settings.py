@@ -26,7 +26,7 @@ class CommonSettings(CurveOptions):
         "prose, lines or code; by default the model's own, or chosen from the corpus"
     )
     device: Device | None = option("where the analyses run; by default a GPU if there is one")
-    dtype: DType | None = option("the analyses' precision; by default half on a GPU, else float32")
+    dtype: DType | None = option("the analyses' precision; by default float32, or half if only that fits")
     progress: bool = option("show the analyses' progress bars", True, recorded=False)
 
 

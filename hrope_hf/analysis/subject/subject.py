@@ -17,7 +17,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hrope_hf.analysis.errors import NotApplicable, no_coordinates
 from hrope_hf.core.checkpoints import open_model, open_tokenizer
 from hrope_hf.core.folders import Plan
-from hrope_hf.core.live_models import context_limit, evaluating, is_causal, model_hash
+from hrope_hf.core.live_models import (
+    backbone_of,
+    context_limit,
+    evaluating,
+    input_device,
+    is_causal,
+    model_hash,
+)
 from hrope_hf.core.options import recorded_fields
 from hrope_hf.core.processes import processes
 from hrope_hf.core.public_names import public_name
@@ -58,9 +65,14 @@ class Subject:
     copies: int  # documents that were left out because they repeat another
     data_hash: str
 
-    @property
+    @cached_property
     def backbone(self) -> PreTrainedModel:
-        return self.model.base_model
+        return backbone_of(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model's inputs go."""
+        return input_device(self.model)
 
     @property
     def is_hrope(self) -> bool:
@@ -187,7 +199,7 @@ class Subject:
     def inputs(self, window: Window, paragraph_source: str | None = None) -> dict[str, torch.Tensor]:
         """The keywords of a forward pass: `input_ids` [1, T], and for hRoPE `coordinates` [1, T, 3]."""
         tokens, paragraphs, sentences = (
-            torch.as_tensor(ids, device=self.model.device)[None]
+            torch.as_tensor(ids, device=self.device)[None]
             for ids in (window.input_ids, window.paragraph_ids, window.sentence_ids)
         )
         if not self.is_hrope:

@@ -65,7 +65,7 @@ def test_probe_equals_eager_attention(family):
         torch.testing.assert_close(actual, expected, atol=2e-6, rtol=1e-4)
     with probing(model) as probe:
         probe(input_ids=TOKENS[:, :4])
-        assert probe._hooked == (family in FALLBACK)
+        assert probe.is_eager == (family in FALLBACK)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "bloom"])

@@ -137,7 +137,10 @@ def sections(findings: Findings) -> list[Section]:
         [
             [
                 findings.title(run),
-                *(mean_cell(result.turn_shares.get(branch)) for branch in _BRANCHES),
+                *(
+                    mean_cell(result.turn_shares.get(branch)) or Number(reason=result.turn_shares_reason)
+                    for branch in _BRANCHES
+                ),
                 *(result.tokens, result.undefined_angles, result.last_state),
             ]
             for run, result in found
