@@ -38,7 +38,17 @@ from .results.results_file import RESULTS_FILE
 from .study.analyses import AnalysesConfig, Selection
 from .study.measurement import finish, measure, measure_steps, move_corpus_results, saved_steps
 
-DEFAULT_ANALYSES = ("depth", "merge", "split", "text_merge", "text_split", "shuffle", "substitute", "pooled")
+DEFAULT_ANALYSES = (
+    "loss",
+    "depth",
+    "merge",
+    "split",
+    "text_merge",
+    "text_split",
+    "shuffle",
+    "substitute",
+    "pooled",
+)
 # Of those, a model gets what it can use: text-level edits stand in for the coordinate's where one lacks it.
 _NEED_COORDINATES = ("merge", "split", "substitute")
 _TEXT_EDITS = ("text_merge", "text_split")

@@ -1,11 +1,14 @@
 """The main findings in a few lines: for the top of the page, and for the terminal."""
 
+import textwrap
+
 from hrope_hf.analysis.paragraphs.pooled import PooledResult
 from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.effects import EditResult
 from hrope_hf.results.estimates import describe_estimate
 from hrope_hf.results.results_file import Results
 
+from .answer import Answer, answers
 from .blocks import Cell, Number, Table, Verdict
 from .findings import Findings
 from .sections.paragraphs.depth import depth_table, labelled_depths
@@ -13,13 +16,16 @@ from .sections.paragraphs.edits import edit_name, edit_table
 from .sections.paragraphs.gaps import gap_table
 
 _MOST_LINES = 30
+_ANSWERED = ("loss", "loss_long", "substitute")
+_WIDTH = 110
 
 
 def headlines(findings: Findings) -> list[tuple[str, str, Number, str]]:
-    """(corpus, model, depth, what the checks allow one to claim), with each model on its own labels."""
+    """(corpus, model, depth, what the checks allow one to claim), with every model on the text's labels."""
+    depths = findings.averaged(DepthResult, "depth_text") or findings.averaged(DepthResult, "depth")
     return [
         (corpus, model, Number(result.depth, result.interval), _claim(result))
-        for corpus, model, result in findings.averaged(DepthResult, "depth")
+        for corpus, model, result in depths
     ]
 
 
@@ -40,14 +46,16 @@ def _claim(result: DepthResult) -> str:
 
 
 def summary_text(results: Results) -> str:
-    """Depths, gaps and effects as aligned columns, and every other result in a line."""
+    """The answers, then depths, gaps and effects as aligned columns, and every other result in a line."""
     findings = Findings(results)
     tables = [
         (depth_table(findings), ("Documents", "Interval over")),
         (gap_table(findings), ("Interval over",)),
         (edit_table(findings), ("Sites skipped", "Interval over")),
     ]
-    parts = [_as_text(table, left_out) for table, left_out in tables if table.rows]
+    found = answers(findings)
+    parts = [_answer_text(answer) for answer in found]
+    parts += [_as_text(table, left_out) for table, left_out in tables if table.rows]
     lines = [
         f"{corpus}, {model}: depth ({labels} labels) is not identifiable: {result.reason}"
         for corpus, model, labels, result in labelled_depths(findings)
@@ -63,12 +71,26 @@ def summary_text(results: Results) -> str:
         for run in findings.runs
         for name, result in run.results.items()
         if not isinstance(result, DepthResult | EditResult | PooledResult)
+        and not (name in _ANSWERED and found and run.variant)
     ]
     lines += others if len(others) <= _MOST_LINES else [f"{len(others)} other results are in the report."]
     measured = [*findings.averaged(DepthResult), *findings.averaged(EditResult)]
     if covers := sorted({result.uncertainty for _, _, result in measured}):  # type: ignore[attr-defined]
         lines.append(f"Brackets are 95% intervals over {', or '.join(covers)}.")
     return "\n\n".join([*parts, "\n".join(map(_cell_text, lines))])
+
+
+def _answer_text(answer: Answer) -> str:
+    def wrapped(text: str, indent: str) -> str:
+        return textwrap.fill(_cell_text(text), _WIDTH, initial_indent=indent, subsequent_indent=indent)
+
+    lines = [
+        wrapped(f"Does structure help on {answer.corpus}? ({answer.model})", ""),
+        wrapped(answer.conclusion, ""),
+    ]
+    for finding in answer.findings:
+        lines += [wrapped(f"{finding.question} {finding.verdict}.", "  "), wrapped(finding.detail, "      ")]
+    return "\n".join([*lines, *(wrapped(step, "") for step in answer.next_steps)])
 
 
 def _as_text(table: Table, left_out: tuple[str, ...]) -> str:

@@ -11,6 +11,7 @@ from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.core.types import StrPath
 from hrope_hf.results.results_file import Results
 
+from .answer import answers
 from .blocks import Chart, Number, Section, Table, Verdict
 from .drawing import figure_bytes
 from .findings import Findings
@@ -78,6 +79,7 @@ def _render(findings: Findings, sections: list[Section], images: dict[str, bytes
     }
     return environment.get_template("report.html.jinja").render(
         findings=findings,
+        answers=answers(findings),
         headlines=headlines(findings),
         sections=sections,
         # As images, so that the drawings' ids can't collide and nothing in them can run.

@@ -45,7 +45,7 @@ class StudyConfig(AnalysesConfig, RunSettings):
     value that the folder's study has, and seeds, variants, corpora and analyses are added to that study's.
     """
 
-    preset: Preset = option("demo, small (the default) or paper", "small")
+    preset: Preset = option("demo, control, small (the default) or paper", "small")
     data: dict[str, Source] | None = field(
         default=None, metadata={"help": "a corpus: a name, and a file, folder, Hub dataset or python-stdlib"}
     )

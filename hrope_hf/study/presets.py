@@ -4,19 +4,30 @@ from hrope_hf.core.types import Record
 from hrope_hf.training.presets import Preset
 
 _CODE = {"code": "python-stdlib"}
-_CORE_ANALYSES = ["depth", "merge", "split", "pooled"]
-_ALL_EXPERIMENTS = [*_CORE_ANALYSES, "shuffle", "substitute", "corpus_statistics"]
+# What the report's answer rests on.
+_ANSWER = ["loss", "substitute", "depth"]
+_CORE_ANALYSES = [*_ANSWER, "merge", "split", "pooled"]
+_ALL_EXPERIMENTS = [*_CORE_ANALYSES, "shuffle", "corpus_statistics"]
 # Each also takes the size and schedule of the same name in training/presets.py. Depth gets the most
 # windows: it takes one pass for each, and unlike the edits it has no paired comparison to cancel its noise.
 PRESETS: dict[Preset, Record] = {
     "demo": {
         "data": _CODE,
-        "variants": ["hrope_axial", "rand_axial"],
+        "variants": ["hrope_axial", "rand_axial", "flat"],
         "seeds": [0],
         "analyses": _CORE_ANALYSES,
         "max_documents": 100,
         "max_windows_per_document": 1,
         "window_limits": {"depth": 12},
+    },
+    # A positive control: the same pipeline, on text that is made to need paragraphs.
+    "control": {
+        "data": {"cross-references": "cross-references"},
+        "variants": ["hrope_axial", "rand_axial", "flat"],
+        "seeds": [0, 1],
+        "analyses": _ANSWER,
+        "max_documents": 100,
+        "max_windows_per_document": 2,
     },
     "small": {
         "data": _CODE,

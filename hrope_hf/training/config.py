@@ -50,7 +50,7 @@ class TrainConfig(RunSettings, SourceOptions):
     out: StrPath = field(metadata={"help": "the folder for the checkpoint", "recorded": False})
     variant: Variant | None = option("hrope_axial (the default), rand_axial, flat, ...")
     from_checkpoint: StrPath | None = option("fine-tune this hRoPE checkpoint", flag="--from")
-    preset: Preset | None = option("size and schedule: demo, small (the default) or paper")
+    preset: Preset | None = option("size and schedule: demo, control, small (the default) or paper")
     seed: int = option("seeds the weights, the data order and the random control", 0)
     resume: bool = option("continue an interrupted run in the same folder", False, recorded=False)
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from hrope_hf.core.types import Record
 
-Preset = Literal["demo", "small", "paper"]
+Preset = Literal["demo", "control", "small", "paper"]
 
 _SMALL: Record = {
     "num_hidden_layers": 4,
@@ -20,6 +20,16 @@ _SMALL: Record = {
 
 SIZES: dict[Preset, Record] = {
     "demo": {**_SMALL, "batch_size": 2, "max_steps": 500, "warmup_steps": 20, "max_eval_windows": 128},
+    "control": {
+        **_SMALL,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "hidden_size": 64,
+        "vocab_size": 512,
+        "context": 256,
+        "batch_size": 8,
+        "max_eval_windows": 128,
+    },
     "small": _SMALL,
     # The paper gives the shape, the batch and the steps. The tokenizer and the schedule are our choice.
     "paper": {

@@ -19,9 +19,9 @@ def jobs(**settings):
     return make_jobs(StudyConfig(out="out", **settings).resolved())
 
 
-def test_the_demo_is_two_matched_runs_that_need_no_download():
-    first, second = jobs(preset="demo")
-    assert [first.name, second.name] == ["code/hrope_axial/seed-0", "code/rand_axial/seed-0"]
+def test_the_demo_is_three_matched_runs_that_need_no_download():
+    first, second, third = jobs(preset="demo")
+    assert [job.model for job in (first, second, third)] == ["hrope_axial", "rand_axial", "flat"]
     assert (first.training.data, first.training.tokenizer) == ("python-stdlib", None)
     assert (
         dataclasses.replace(second.training, variant="hrope_axial", out=first.training.out) == first.training

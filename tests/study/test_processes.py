@@ -41,7 +41,12 @@ def runs(folder):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     root = tmp_path_factory.mktemp("unbroken")
-    settings = {**TINY, "max_steps": 60, "data": {"notes": write_corpus(root / "notes")}}
+    settings = {
+        **TINY,
+        "max_steps": 60,
+        "variants": ["hrope_axial", "rand_axial"],
+        "data": {"notes": write_corpus(root / "notes")},
+    }
     return settings, runs(run_study(StudyConfig(**settings, out=root / "out")))
 
 

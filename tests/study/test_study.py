@@ -49,7 +49,16 @@ def test_the_record_is_complete_and_has_no_local_path(study):
     assert [(run.model, run.variant, run.seed, run.step) for run in results.runs] == [
         (variant, variant, 3, step) for variant in ("hrope_axial", "rand_axial") for step in (None, 2)
     ]
-    assert set(results.runs[0].results) == {"depth", "depth_text", "merge", "split", "pooled"}
+    assert set(results.runs[0].results) == {
+        "loss",
+        "loss_long",
+        "substitute",
+        "depth",
+        "depth_text",
+        "merge",
+        "split",
+        "pooled",
+    }
     assert results.runs[0].training["settings"]["max_steps"] == 4
     assert (results.seeds, results.corpora["notes"].documents) == ([3], 14)
     assert results.corpora["notes"].data_hash == results.runs[0].training["held_out_hash"]
