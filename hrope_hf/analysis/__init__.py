@@ -10,7 +10,10 @@ from hrope_hf.results.results_file import CorpusRecord, Results, Run, load_resul
 from hrope_hf.results.shuffle import ShuffleResult
 from hrope_hf.results.summary import Comparison, Summary, summarize
 
+from .benefit.boundary_probe import BoundaryResult, boundary_probe
 from .benefit.loss import LossResult, held_out_loss
+from .benefit.paragraph_regression import RegressionResult, paragraph_regression
+from .benefit.recall import RecallResult, recall
 from .errors import NotApplicable
 from .paragraphs.corpus_statistics import StatisticsResult, corpus_statistics
 from .paragraphs.depth import compression_depth
@@ -39,6 +42,7 @@ import_modules(__name__)
 
 __all__ = [
     "ANALYSES",
+    "BoundaryResult",
     "Comparison",
     "CorpusRecord",
     "DepthResult",
@@ -49,6 +53,8 @@ __all__ = [
     "LossResult",
     "NotApplicable",
     "PooledResult",
+    "RecallResult",
+    "RegressionResult",
     "Result",
     "Results",
     "Run",
@@ -61,6 +67,7 @@ __all__ = [
     "SuiteOutput",
     "Summary",
     "average",
+    "boundary_probe",
     "compare",
     "compare_shuffles",
     "compression_depth",
@@ -76,9 +83,11 @@ __all__ = [
     "landscape",
     "load_results",
     "mean_attention",
+    "paragraph_regression",
     "paragraph_shuffle",
     "phase_sweep",
     "pooled_attention",
+    "recall",
     "register_analysis",
     "rotary_phases",
     "run_analyses",

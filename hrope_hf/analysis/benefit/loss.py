@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self, Unpack, get_args
+from typing import ClassVar, Literal, Self, Unpack, get_args
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class LossResult(ScoredResult):
     """Held-out loss, in `unit`. Its sums are by bin of positions and by role."""
 
     kind = "loss"
+    interval_fields: ClassVar = {"loss": "interval", "bits_per_byte": "bits_interval"}
     definition = ("context", "unit", "positions", "role")
     setup = ("trained_length",)
     remedy = (

@@ -88,6 +88,7 @@ def describe_loss(value: float | None, interval: Interval | None, reason: str | 
 class ScoredResult(DocumentResult):
     """A mean loss over chosen tokens. `compare(a, b)` is negative where a's is the lower."""
 
+    interval_fields: ClassVar = {"loss": "interval"}
     # What to do about two results of unlike tokens.
     remedy: ClassVar[str] = "Measure them with one tokenizer, max_windows_per_document and seed."
 
@@ -137,7 +138,7 @@ class ScoredResult(DocumentResult):
             sums=tuple(seeds),
         )._with_details(weights)
 
-    def _figure(self, sums: LossSums, *cells: int | slice) -> SiteSums:
+    def _figure(self, sums: LossSums) -> SiteSums:
         """The sums behind `loss`."""
         raise NotImplementedError
 

@@ -1,0 +1,145 @@
+"""Recall: the loss on a run of random words that the model has already read, by how far back it was."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Self, Unpack
+
+import numpy as np
+
+from hrope_hf.analysis.errors import NotApplicable
+from hrope_hf.analysis.registry import register_analysis
+from hrope_hf.analysis.subject.passages import has_own_structure
+from hrope_hf.analysis.subject.sampling import Window
+from hrope_hf.analysis.subject.settings import Options
+from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.live_models import context_limit
+from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.sources import Source
+from hrope_hf.results.effects import SiteSums
+from hrope_hf.results.estimates import Estimate
+from hrope_hf.results.pairs import Arrays
+
+from .loss_sums import LossSums, ScoredResult, describe_loss, estimate, windows_key
+from .token_losses import token_losses
+
+RUN = 16  # tokens
+CUE = 4  # the first tokens of a run, which say that it is a repeat and aren't scored
+MARGIN = 4  # tokens left alone at a window's start, where attention sinks
+FIRST, REPEAT = 0, 1  # the columns of the sums
+_WORD = re.compile(r"[^\W\d_]{1,12}")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class RecallResult(ScoredResult):
+    """Nats a token on the repeat. Its sums are by distance, for the first occurrence and for the repeat."""
+
+    kind = "recall"
+    definition = ("context", "distances")
+    setup = ("trained_length",)
+
+    distances: tuple[int, ...]  # in tokens, from the start of the first occurrence to that of the repeat
+    by_distance: dict[int, Estimate] = field(default_factory=dict)
+    baseline: dict[int, Estimate] = field(default_factory=dict)  # the loss on the first occurrence
+    saved: dict[int, Estimate] = field(default_factory=dict)  # the baseline less the repeat's loss
+
+    def describe(self) -> str:
+        points = ", ".join(
+            f"{distance}: {found.value:.2f} (first {self.baseline[distance].value:.2f})"
+            for distance, found in self.by_distance.items()
+        )
+        loss = describe_loss(self.loss, self.interval, self.reason)
+        return f"loss on a repeat {loss}; by distance, {points}; documents={self.documents}"
+
+    def part(self, *distances: int) -> Self:
+        """The result at some of its distances. `compare` takes it."""
+        if not distances or not set(distances) <= set(self.distances):
+            raise ValueError(f"Give one or more of the measured distances, {list(self.distances)}.")
+        rows = np.isin(self.distances, distances)
+        narrowed = replace(self, distances=tuple(sorted(set(distances))))
+        return narrowed.from_sums(
+            [replace(sums, nats=sums.nats[:, rows], tokens=sums.tokens[:, rows]) for sums in self.sums]
+        )
+
+    def _figure(self, sums: LossSums) -> SiteSums:
+        return sums.per_token(slice(None), REPEAT)
+
+    def _with_details(self, weights: np.ndarray) -> Self:
+        repeats, firsts, saved = {}, {}, {}
+        for row, distance in enumerate(self.distances):
+            first, repeat = (
+                [sums.per_token(row, column) for sums in self.sums] for column in (FIRST, REPEAT)
+            )
+            if repeat[0].counts.any():
+                repeats[distance], firsts[distance] = estimate(repeat, weights), estimate(first, weights)
+                gains = [replace(a, sums=a.sums - b.sums) for a, b in zip(first, repeat, strict=True)]
+                saved[distance] = estimate(gains, weights)
+        return replace(self, by_distance=repeats, baseline=firsts, saved=saved)
+
+
+def recall(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options]) -> RecallResult:
+    """Whether a causal model can still copy far text. `context` may exceed a rotary or ALiBi model's length.
+
+    Each window ends in a run of random words that also stands earlier in it, with one pass for each distance.
+    """
+    with open_subject(checkpoint, corpus, needs="head", past_limit=True, **options) as subject:
+        return measure_recall(subject)
+
+
+@register_analysis("recall", needs="head")
+def measure_recall(subject: Subject, *, reach: int = 1) -> RecallResult:
+    """Loss on repeated words by distance, in windows of `reach` contexts."""
+    context = subject.reach(reach)
+    subject.require_length(context)
+    distances, scored = _distances(context), np.arange(CUE, RUN)
+
+    def measure(index: int, totals: Arrays) -> Arrays:
+        record = {name: np.zeros((len(distances), 2)) for name in ("nats", "tokens")}
+        document, generator = subject.documents[index], np.random.default_rng(subject.seed_of(index))
+        words = sorted(set(_WORD.findall(document["text"])))
+        windows = subject.windows(index, context) if len(words) >= RUN else []
+        for window in windows:
+            text = "".join(f" {words[at]}" for at in generator.choice(len(words), RUN, replace=False))
+            run = subject.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][:RUN]
+            last = len(window.input_ids) - RUN
+            for row, distance in enumerate(distances):
+                if last - distance >= MARGIN:
+                    starts = np.array([last - distance, last])
+                    inputs = subject.inputs(_plant(subject, window, run, starts, has_own_structure(document)))
+                    nats = token_losses(subject.model, inputs, (starts[:, None] + scored).ravel())
+                    record["nats"][row] += nats.reshape(2, -1).sum(1)
+                    record["tokens"][row] += len(scored)
+        return record | {"windows": windows_key(windows)}
+
+    sums = LossSums.of(subject.sweep(f"recall-{context}", measure))
+    if not sums.tokens.any():
+        raise NotApplicable(
+            f"Recall needs a window of {distances[0] + RUN + MARGIN} tokens, in a document with {RUN} "
+            "different words. Use longer texts or a longer context."
+        )
+    return RecallResult(
+        context=context,
+        trained_length=context_limit(subject.model.config),
+        distances=distances,
+        draws=subject.settings.draws,
+        seed=subject.settings.seed,
+    ).from_sums([sums])
+
+
+def _distances(context: int) -> tuple[int, ...]:
+    """Doubling from two runs, and then the farthest that a window holds."""
+    farthest = max(context - RUN - MARGIN, RUN)
+    doubling = (2 * RUN << power for power in range(context.bit_length()))
+    return (*(distance for distance in doubling if 1.25 * distance < farthest), farthest)
+
+
+def _plant(subject: Subject, window: Window, run: list[int], starts: np.ndarray, own: bool) -> Window:
+    """The window with `run` written over its tokens at each start, and with the ids of that new text."""
+    tokens, covered = window.input_ids.copy(), starts[:, None] + np.arange(RUN)
+    tokens[covered] = run
+    if own:
+        steps = np.diff([window.paragraph_ids, window.sentence_ids], prepend=0)
+        steps[:, covered] = 0
+        paragraphs, sentences = steps.cumsum(1)
+    else:
+        paragraphs, sentences = map(np.array, subject.tokenizer.get_segmenter().ids(tokens.tolist()))
+    return replace(window, input_ids=tokens, paragraph_ids=paragraphs, sentence_ids=sentences)

@@ -1,0 +1,1 @@
+"""Held-out loss, recall, boundary probes and the paragraph regression."""
