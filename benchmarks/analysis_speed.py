@@ -1,4 +1,4 @@
-"""Time and memory of the attention analyses, each beside what it is judged against.
+"""Time and memory of the analyses, each beside what it is judged against.
 
     python benchmarks/analysis_speed.py --data DATA/wikitext2
     python benchmarks/analysis_speed.py --layers 1 --context 256 --repeats 1    # a smoke test
@@ -209,6 +209,32 @@ def depth(bench: Bench) -> Rows:
     yield name, f"{seconds / (bare * result.windows):.2f}×", "≤ 1.3×"
 
 
+def loss(bench: Bench) -> Rows:
+    """From text to intervals, against as many plain passes of the whole model."""
+
+    def bare() -> list[float]:
+        return [bench.time(bench.model, bench.tokens, use_cache=False)[0] for _ in range(bench.args.repeats)]
+
+    options = {"context": bench.args.context, "tokenizer": bench.tokenizer, "progress": False}
+    passes: list[None] = []
+    embeddings = bench.model.get_input_embeddings()
+    for measure, documents in (
+        (analysis.held_out_loss, bench.documents),
+        (analysis.recall, bench.documents[:2]),
+    ):
+        before = bare()
+        passes.clear()
+        with embeddings.register_forward_hook(lambda *_: passes.append(None)):
+            seconds, _ = bench.time(measure, bench.model, documents, **options)
+        count = len(passes) - 1  # one pass of four tokens asks whether the model is causal
+        ratio = seconds / (statistics.median(before + bare()) * count)
+        yield (
+            f"Whole {measure.__name__} of {count} passes / plain passes with logits",
+            f"{ratio:.2f}×",
+            "≤ 1.1×",
+        )
+
+
 def edits(bench: Bench) -> Rows:
     model, _ = convert(bench.model, tokenizer=bench.tokenizer)
     # A fresh conversion barely turns with the paragraph, and any two ways to measure nothing would agree.
@@ -279,7 +305,7 @@ def measure_depth(
     return seconds, seen["peak"]
 
 
-PARTS = {part.__name__: part for part in (attention, depth, edits, bootstrap, scale, long)}
+PARTS = {part.__name__: part for part in (attention, depth, loss, edits, bootstrap, scale, long)}
 
 
 def main() -> None:

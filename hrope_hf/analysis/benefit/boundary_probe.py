@@ -15,7 +15,7 @@ from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.estimates import Bootstrap, Estimate
 from hrope_hf.results.pairs import Arrays, add_padded, document_key
 
@@ -39,7 +39,7 @@ class ProbeScores:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class BoundaryResult(Result):
+class BoundaryResult(CorpusResult):
     """How well paragraphs can be read from hidden states. It is no proof that the model reads them."""
 
     kind = "boundary_probe"

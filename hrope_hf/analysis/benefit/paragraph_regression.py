@@ -19,7 +19,7 @@ from hrope_hf.core.public_names import public_name
 from hrope_hf.core.types import Checkpoint, StrPath
 from hrope_hf.data.sources import Source
 from hrope_hf.results import pairs
-from hrope_hf.results.base import Result
+from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.estimates import Estimate, describe_estimate
 
 from .regressions import clustered_slopes, deviation
@@ -28,7 +28,7 @@ PREDICTORS = ("coherence", "length", "diversity", "position")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class RegressionResult(Result):
+class RegressionResult(CorpusResult):
     """The change in two adjacent paragraphs' contrast for one standard deviation of each predictor."""
 
     kind = "paragraph_regression"

@@ -15,7 +15,7 @@ TEXTS = [varied_prose(seed, words=160) for seed in range(12)]
 
 def copier(tokenizer, memory):
     """A model that is sure of what followed its last four tokens within `memory`, and else uniform."""
-    model, seen = tiny_model(tokenizer, max_position_embeddings=64), SimpleNamespace()
+    model, seen = tiny_model(tokenizer, seed=memory, max_position_embeddings=64), SimpleNamespace()
     model.lm_head = torch.nn.Linear(len(tokenizer), len(tokenizer), bias=False)
     torch.nn.init.eye_(model.lm_head.weight)
 
