@@ -5,7 +5,7 @@ OUT ?= runs/demo
 # One thread each, since pytest-xdist runs a worker on each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow gpu lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/hrope study --preset demo --out "$(OUT)" --resume
@@ -15,6 +15,13 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow
+
+gpu: $(VENV)/.installed-dev
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU.")'
+	status=0; $(BIN)/pytest -m gpu || status=1; \
+	for name in model training analysis; do \
+		$(BIN)/python benchmarks/$${name}_speed.py --device cuda || status=1; \
+	done; exit $$status
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -5,6 +5,8 @@ It stands outside the package because importing that imports transformers, and `
 
 import argparse
 import io
+import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -17,6 +19,25 @@ COMMANDS = {
     "segment": "show the paragraphs and sentences that the rules find in a file",
     "publish": "push a checkpoint or a whole study to the Hub, with model cards",
 }
+# The standard's setting, GNU's and Intel's. A brief spin, of microseconds, spares most wake-ups.
+_WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "300", "KMP_BLOCKTIME": "0"}
+
+
+def share_the_cpu() -> None:
+    """Have torch's idle threads sleep. OpenMP reads this once, when torch is imported.
+
+    By default each spins for milliseconds after every operation. On a busy machine it then holds the core
+    that the thread it waits for needs.
+    """
+    if "torch" not in sys.modules and os.environ.keys().isdisjoint(_WAITING):
+        os.environ.update(_WAITING)
+
+
+def prepare_module_run() -> None:
+    """`share_the_cpu`, if `python -m hrope_hf` is what imports the package, which it does before `main`."""
+    # While Python looks for the module, argv has "-m" in the place of its name.
+    if sys.argv[:1] == ["-m"] and re.fullmatch(r"(-\w*m)?hrope_hf", sys.orig_argv[-len(sys.argv)]):
+        share_the_cpu()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
 
+    share_the_cpu()
     from hrope_hf.cli import run_command
 
     return run_command(chosen.command, arguments[1:])

@@ -1,7 +1,11 @@
 """Hierarchical rotary position encoding for transformers. Importing it registers the Auto classes."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+if sys.argv[:1] == ["-m"]:
+    import_module("_hrope_launcher").prepare_module_run()
 
 from .convert import convert
 from .core.notebooks import Displayable as _Displayable

@@ -1,13 +1,15 @@
 """One run of a study: training, and then its analyses."""
 
+import dataclasses
 from pathlib import Path
 
 from datasets import Dataset
 
 from hrope_hf.analysis import Results, Run, load_results
 from hrope_hf.core.safe_writes import read_json
-from hrope_hf.training import train
+from hrope_hf.training import TrainConfig, train
 from hrope_hf.training.run import RECORD_FILE
+from hrope_hf.training.tuning.choice import recorded_tuning
 
 from .measurement import measure, measure_steps, missing_analyses
 from .plan import Job
@@ -23,11 +25,24 @@ def is_trained(job: Job) -> bool:
     return Path(job.training.out, RECORD_FILE).exists()
 
 
+def matched_precision(training: TrainConfig) -> TrainConfig:
+    """The run, in the precision of its corpus's finished runs, which may have had other hardware."""
+    for path in sorted(Path(training.out).parents[1].glob(f"*/seed-*/{RECORD_FILE}")):
+        precision = recorded_tuning(read_json(path))["precision"]
+        if training.precision not in (None, precision):
+            raise ValueError(
+                f"{path.parent} was trained in {precision}, and runs that are compared need one precision. "
+                f"Pass --precision {precision}, or choose another folder."
+            )
+        training = dataclasses.replace(training, precision=precision)
+    return training
+
+
 def run_job(job: Job, held_out: Dataset) -> None:
     """Train and measure, skipping whatever an earlier attempt finished."""
     checkpoint = Path(job.training.out)
     if not is_trained(job):
-        train(job.training)
+        train(matched_precision(job.training))
     record = read_json(checkpoint / RECORD_FILE)
     run = Run(corpus=job.corpus, model=job.model, seed=job.training.seed, training=record)
     selection = job.analysis.with_settings(rules=record["rules"])

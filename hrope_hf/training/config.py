@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from datasets import Dataset
 
-from hrope_hf.core.options import check_among, check_options, option, recorded_fields
+from hrope_hf.core.options import check_among, check_options, check_switch, option, recorded_fields
 from hrope_hf.core.public_names import public_name, without_paths
 from hrope_hf.core.types import Record, StrPath, TokenizerSource
 from hrope_hf.data import load_corpus, load_held_out
@@ -16,6 +16,7 @@ from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.model.variants import ParagraphSource, Variant
 
 from .presets import FINE_TUNING, SIZES, Preset
+from .tuning.choice import STOCK_PRECISIONS, Precision
 
 # What a checkpoint fixes, and `from_checkpoint` therefore excludes.
 SHAPE_FIELDS = ("num_hidden_layers", "num_attention_heads", "hidden_size")
@@ -40,6 +41,14 @@ class RunSettings(TextOptions):
         "keep a checkpoint every this many steps; a study gives the depth at each", least=1
     )
     rules: Rules | None = option("prose, lines or code; by default chosen from the corpus")
+    # A run records what it made of these three, under `tuning`.
+    precision: Precision | None = option(
+        "float32, or mixed with bfloat16 or float16; by default bfloat16 on a GPU that has it", recorded=False
+    )
+    compile: bool | None = option("compile the step; by default for a long run on a GPU", recorded=False)
+    lean_loss: bool | None = option(
+        "never hold all the logits in float32; by default for many logits on a GPU", recorded=False
+    )
 
 
 @dataclass(kw_only=True)
@@ -81,6 +90,11 @@ class TrainConfig(RunSettings, SourceOptions):
                 check_choice(name, getattr(self, name))
         if self.preset is not None:
             check_among("preset", self.preset, SIZES)
+        if self.precision is not None:
+            check_among("precision", self.precision, STOCK_PRECISIONS)
+        for name in ("compile", "lean_loss"):
+            if getattr(self, name) is not None:
+                check_switch(name, getattr(self, name))
         check_options(self)
         for name in (
             "learning_rate",

@@ -26,6 +26,8 @@ from .ramp import FrequencyRamp
 from .resuming import MODEL_FILES, find_damage, saved_tokenizer
 from .starting_point import make_model, make_tokenizer
 from .trainer import COLUMNS, HRopeTrainer, training_arguments
+from .tuning.choice import recorded_tuning
+from .tuning.setup import tune
 from .uploads import push_run, run_repository
 
 RECORD_FILE = "training.json"
@@ -60,7 +62,7 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
 
     with args.main_process_first():
         documents, held_out = config.read_training(), config.read_held_out()
-    plan = {
+    plan: Record = {
         "record_version": RECORD_VERSION,
         "settings": config.to_dict(),
         "data_hash": corpus_hash(documents),
@@ -94,32 +96,39 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
     model.bind_tokenizer(None if own_structure else tokenizer)
 
     starting_turn = _fastest_turn(model)
+    callbacks, training_windows = _ramps(config, model), windows.select_columns(COLUMNS)
+    is_under_way = (out / PLAN_FILE).exists() and any(out.glob("checkpoint-*"))
+    recorded = recorded_tuning(read_json(out / PLAN_FILE)) if is_under_way else {}
+    tuning, plan["tuning"] = tune(model, training_windows, config, args, recorded)
     epochs = args.max_steps * config.batch_size / len(windows)
     say(
         f"Training {model.config.variant_name}: {model.num_parameters():,} parameters, "
         f"{args.max_steps:,} steps of {config.batch_size} × {config.context} tokens, "
-        f"{epochs:.2f} epochs, on {args.device.type}.",
+        f"{epochs:.2f} epochs, on {args.device.type} in {tuning}.",
         flush=True,
     )
     trainer = HRopeTrainer(
         model=model,
         args=args,
-        train_dataset=windows.select_columns(COLUMNS),
+        train_dataset=training_windows,
         eval_dataset=evenly_spread(held_out_windows, CURVE_WINDOWS).select_columns(COLUMNS),
         processing_class=tokenizer,
-        callbacks=_ramps(config, model),
+        callbacks=callbacks,
         momenta_learning_rate=config.momenta_learning_rate,
     )
     if args.should_save:
         out.mkdir(parents=True, exist_ok=True)
         write_json(out / PLAN_FILE, plan)
     try:
-        seconds = trainer.fit()
+        steps, seconds = trainer.fit()
     except Exception:
         if args.should_save and not any(out.glob("checkpoint-*")):
             # There is nothing to resume, so let corrected settings use the folder.
             (out / PLAN_FILE).unlink()
         raise
+    if steps:
+        tokens = steps * config.batch_size * density.tokens / len(windows)
+        say(f"{steps:,} steps took {seconds:,.1f} s: {tokens / seconds:,.0f} tokens a second.", flush=True)
     history = list(trainer.state.log_history)
     metrics = trainer.evaluate(held_out_windows.select_columns(COLUMNS))
     if not math.isfinite(metrics["eval_loss"]):
@@ -140,7 +149,7 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
         "windows": len(windows),
         "density": {name: _finite(value) for name, value in vars(density).items()},
         "epochs": epochs,
-        "train_seconds": seconds,
+        "train_seconds": seconds if steps == args.max_steps else None,
         "starting_paragraph_turn": starting_turn,
         "fastest_paragraph_turn": fastest_turn,
         "train_history": _curve(history, "loss"),

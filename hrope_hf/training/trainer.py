@@ -75,6 +75,8 @@ def training_arguments(config: TrainConfig) -> TrainingArguments:
     own = {name: getattr(config, name) for name in OWN_ARGUMENTS}
     own["save_steps"] = config.save_steps or max(10, config.max_steps // 10)
     args = TrainingArguments(output_dir=str(config.out), **own, **{**defaults, **config.trainer})
+    if args.device.type == "cuda" and "accelerator_config" not in config.trainer:
+        args.accelerator_config.non_blocking = True  # Otherwise each batch waits for the step before it.
     if args.n_gpu > 1:
         args._n_gpu = 1  # DataParallel would multiply the batch. Several GPUs take a launcher.
 
@@ -137,19 +139,19 @@ class HRopeTrainer(Trainer):
         if self.pop_callback(ProgressCallback):
             self.add_callback(LossBar)
 
-    def fit(self) -> float | None:
-        """Train, from the newest checkpoint if there is one. Returns the seconds taken, if unbroken."""
+    def fit(self) -> tuple[int, float]:
+        """Train, from the newest checkpoint if there is one. Returns the steps and the seconds taken."""
         checkpoint = last_checkpoint(self)
         if checkpoint is None:
-            return self.train().metrics["train_runtime"]
+            return self.args.max_steps, self.train().metrics["train_runtime"]
         state = TrainerState.load_from_json(str(checkpoint / STATE_FILE))
         if state.global_step < self.args.max_steps:
-            self.train(resume_from_checkpoint=str(checkpoint))
-        else:
-            # Trainer would take one step past the end.
-            self._load_from_checkpoint(str(checkpoint))
-            self.state = state
-        return None
+            metrics = self.train(resume_from_checkpoint=str(checkpoint)).metrics
+            return self.args.max_steps - state.global_step, metrics["train_runtime"]
+        # Trainer would take one step past the end.
+        self._load_from_checkpoint(str(checkpoint))
+        self.state = state
+        return 0, 0.0
 
     def _get_train_sampler(self, train_dataset: Dataset | None = None) -> Sampler:
         dataset = self.train_dataset if train_dataset is None else train_dataset

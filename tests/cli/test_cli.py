@@ -1,8 +1,10 @@
 """The command's front door, its flags and its config files."""
 
 import io
+import os
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 from support import run_python
@@ -30,6 +32,42 @@ def parse(*arguments):
 def test_the_top_level_help_imports_no_library():
     code = "import sys, _hrope_launcher as door; door.main([]); print('torch' in sys.modules)"
     assert run_python("-c", code).strip() == "False"
+
+
+# Stops the interpreter where it would import torch, and shows what OpenMP would read there.
+AT_TORCH = """
+import os, sys
+
+class Stop:
+    def find_spec(self, name, *rest):
+        if name in ("torch", "transformers"):
+            print(os.environ.get("OMP_WAIT_POLICY"), flush=True)
+            os._exit(0)
+
+sys.meta_path.insert(0, Stop())
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "own", "policy"),
+    [
+        (["-c", "import _hrope_launcher as door; door.main(['train'])"], {}, "PASSIVE"),
+        (["-u", "-m", "hrope_hf", "train", "-m", "x"], {}, "PASSIVE"),
+        (["-umhrope_hf"], {}, "PASSIVE"),
+        (["-m", "hrope_hf", "train"], {"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE"),
+        (["-m", "hrope_hf", "train"], {"GOMP_SPINCOUNT": "5"}, "None"),
+        (["-c", "import hrope_hf"], {}, "None"),
+        (["-m", "theirs.tool", "hrope_hf"], {}, "None"),
+    ],
+)
+def test_only_commands_stop_idle_threads_from_spinning(arguments, own, policy, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(AT_TORCH)
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs" / "__init__.py").write_text("import hrope_hf")
+    for name in _hrope_launcher._WAITING:
+        monkeypatch.delenv(name, raising=False)
+    path = os.pathsep.join([str(tmp_path), str(Path(_hrope_launcher.__file__).parent)])
+    assert run_python(*arguments, env={"PYTHONPATH": path, **own}).strip() == policy
 
 
 @pytest.mark.parametrize("command", _hrope_launcher.COMMANDS)

@@ -65,6 +65,7 @@ def test_two_processes_match_one(command, tmp_path, launcher):
         # accelerate's --multi_gpu only picks torchrun as the starter. Without a GPU, the ranks use the CPU.
         start = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
         start += ["--main_process_ip", "127.0.0.1", "--main_process_port", "29631"]
+        flags.append("--lean-loss")  # Its own forward pass has to stay inside DDP's.
     run_python(*start, "-m", "hrope_hf", *command("two", *flags), env=LOOPBACK)
     assert_same_run(tmp_path / "one", tmp_path / "two", 2e-5)
 
