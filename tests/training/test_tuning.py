@@ -131,6 +131,7 @@ def test_a_compiled_run_equals_the_plain_one_and_compiles_once(run, monkeypatch,
     compiled = run("compiled", variant=variant, compile=True, **{"batch_size": 16, **fields}, **SGD)
     assert_close(weights(compiled), weights(plain), atol=5e-5, rtol=0)
     assert len(graphs) == 1 and graphs != {0}
+    assert backend == "inductor" or counter.frame_count == 1
     assert len(lengths) > 1 or "batch_size" not in fields
 
 
@@ -200,13 +201,14 @@ def test_a_resumed_run_keeps_its_choices_or_is_refused(run, as_on_a_gpu, monkeyp
     assert record(folder)["tuning"] == record(expected)["tuning"]
 
 
-def test_a_run_that_recorded_no_choices_resumes_on_the_plain_path(run, tmp_path, request):
+def test_a_run_of_an_earlier_release_resumes_as_it_began(run, tmp_path, request, monkeypatch):
     expected = run("unbroken", save_steps=2)
     interrupted(run, save_steps=2)
     plan = record(tmp_path / "run", "unfinished.json")
     del plan["tuning"]
     (tmp_path / "run" / "unfinished.json").write_text(json.dumps(plan))
     request.getfixturevalue("as_on_a_gpu")
+    monkeypatch.setattr("hrope_hf.training.starting_point.choose_rules", lambda _: "code")
     assert_close(weights(run(save_steps=2, resume=True)), weights(expected), atol=0, rtol=0)
 
 
@@ -220,7 +222,6 @@ def test_the_runs_of_a_study_share_one_precision(run, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("variant", ["rand_axial", "hrope_mixed"])
 def test_every_speed_up_passes_its_check_on_a_gpu(run, monkeypatch, variant):
     monkeypatch.setattr(choice, "MANY_LOGITS", 0)
