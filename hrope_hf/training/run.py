@@ -96,7 +96,9 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
     model.bind_tokenizer(None if own_structure else tokenizer)
 
     starting_turn = _fastest_turn(model)
-    callbacks, training_windows = _ramps(config, model), windows.select_columns(COLUMNS)
+    callbacks = _ramps(config, model)
+    # As arrays, a batch is collated several times sooner than from lists, and a GPU would wait for it.
+    training_windows = windows.select_columns(COLUMNS).with_format("numpy")
     is_under_way = (out / PLAN_FILE).exists() and any(out.glob("checkpoint-*"))
     recorded = recorded_tuning(read_json(out / PLAN_FILE)) if is_under_way else {}
     tuning, plan["tuning"] = tune(model, training_windows, config, args, recorded)

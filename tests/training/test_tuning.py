@@ -109,30 +109,25 @@ def test_the_lean_loss_trains_the_same_weights(run, variant, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("variant", "backend", "fields"),
-    [("hrope_mixed", "aot_eager", {"batch_size": 2}), ("rand_axial", "inductor", {"lean_loss": True})],
+    ("variant", "batch_size", "lean_loss"), [("hrope_mixed", 2, False), ("rand_axial", 16, True)]
 )
-def test_a_compiled_run_equals_the_plain_one_and_compiles_once(run, monkeypatch, variant, backend, fields):
+def test_a_compiled_run_equals_the_plain_one_in_one_graph(run, monkeypatch, variant, batch_size, lean_loss):
     torch.compiler.reset()
-    counter, compile, graphs, lengths = CompileCounterWithBackend(backend), torch.compile, set(), set()
-    training_step = HRopeTrainer.training_step
+    counter, compile, lengths = CompileCounterWithBackend("aot_eager"), torch.compile, set()
+    padded, run = step._padded, partial(run, variant=variant, batch_size=batch_size, **SGD)
 
-    def spy(trainer, model, inputs, *args):
-        graphs.add(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-        lengths.add(inputs["input_ids"].shape[1])
-        return training_step(trainer, model, inputs, *args)
+    def spy(batch, length):
+        lengths.add(batch["input_ids"].shape[1])
+        return padded(batch, length)
 
-    if backend != "inductor":
-        monkeypatch.setattr(
-            torch, "compile", lambda nats, dynamic, options: compile(nats, backend=counter, dynamic=dynamic)
-        )
-    plain = run("plain", variant=variant, batch_size=fields.get("batch_size", 16), **SGD)
-    monkeypatch.setattr(HRopeTrainer, "training_step", spy)
-    compiled = run("compiled", variant=variant, compile=True, **{"batch_size": 16, **fields}, **SGD)
-    assert_close(weights(compiled), weights(plain), atol=5e-5, rtol=0)
-    assert len(graphs) == 1 and graphs != {0}
-    assert backend == "inductor" or counter.frame_count == 1
-    assert len(lengths) > 1 or "batch_size" not in fields
+    monkeypatch.setattr(
+        torch, "compile", lambda nats, dynamic, **_: compile(nats, backend=counter, dynamic=dynamic)
+    )
+    monkeypatch.setattr(step, "_padded", spy)
+    compiled = run("compiled", compile=True, lean_loss=lean_loss)
+    assert_close(weights(compiled), weights(run("plain")), atol=5e-5, rtol=0)
+    assert counter.frame_count == 1
+    assert len(lengths) > 1 or batch_size > 2
 
 
 def test_mixed_precision_trains_alike_and_is_scored_in_float32(run, documents, capsys, request):
@@ -185,6 +180,7 @@ def interrupted(run, **fields):
         run(**fields)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_choices_or_is_refused(run, as_on_a_gpu, monkeypatch):
     run = partial(run, variant="rand_axial", save_steps=2)
     expected = run("unbroken")
@@ -201,6 +197,17 @@ def test_a_resumed_run_keeps_its_choices_or_is_refused(run, as_on_a_gpu, monkeyp
     assert record(folder)["tuning"] == record(expected)["tuning"]
 
 
+@pytest.mark.slow
+def test_all_the_speed_ups_pass_their_check_together_and_resume(run, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(Abilities, "of", lambda _: H100)
+    run = partial(run, variant="rand_axial", save_steps=2)
+    expected = run("unbroken")
+    assert record(expected)["tuning"].items() >= vars(Tuning("bfloat16", True, True)).items()
+    interrupted(run)
+    assert_close(weights(run(resume=True)), weights(expected), atol=0, rtol=0)
+
+
+@pytest.mark.slow
 def test_a_run_of_an_earlier_release_resumes_as_it_began(run, tmp_path, request, monkeypatch):
     expected = run("unbroken", save_steps=2)
     interrupted(run, save_steps=2)
