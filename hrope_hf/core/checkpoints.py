@@ -137,14 +137,13 @@ def load_adapter(
     for key in weights.keys() & {"score.weight", "classifier.weight", "classifier.out_proj.weight"}:
         # The adapter's config doesn't say how many labels its head has.
         base_config.num_labels = len(weights[key])
+    for_base: Record = {**options, "config": base_config, "revision": config.revision}
     base = load_model(
         name,
         _auto_class(head) if head else saved_head(base_config),
         supplied=weights.keys(),
-        config=base_config,
-        revision=config.revision,
         trust_remote_code=trust_remote_code,
-        **options,
+        **for_base,
     )
     try:
         return peft.PeftModel.from_pretrained(base, source, revision=revision, strict_adapter_check="error")

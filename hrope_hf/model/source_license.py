@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
 # The key of `config.source_metadata` that maps each file's name to its bytes, written as Latin-1.
@@ -15,7 +14,7 @@ def is_license_name(name: str) -> bool:
     return bool(_FILE_NAME.fullmatch(name)) and Path(name).stem.upper() != "README"
 
 
-def card_fields(source_metadata: Mapping[str, object] | None) -> dict[str, object]:
+def card_fields(source_metadata: dict | None) -> dict:
     """What belongs in the header of a model card."""
     return {key: value for key, value in (source_metadata or {}).items() if key != FILES}
 

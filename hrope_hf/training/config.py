@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
+from typing import Literal
 
 from datasets import Dataset
 
@@ -16,7 +17,10 @@ from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.model.variants import ParagraphSource, Variant
 
 from .presets import FINE_TUNING, SIZES, Preset
-from .tuning.choice import STOCK_PRECISIONS, Precision
+
+Precision = Literal["float32", "bfloat16", "float16"]
+# Trainer's name for each, which is also its flag.
+STOCK_PRECISIONS: dict[Precision, str] = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 
 # What a checkpoint fixes, and `from_checkpoint` therefore excludes.
 SHAPE_FIELDS = ("num_hidden_layers", "num_attention_heads", "hidden_size")

@@ -57,7 +57,7 @@ def train(config: TrainConfig) -> Path:
 
 
 def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
-    assert config.context is not None
+    assert config.context is not None and config.batch_size is not None
     say: Callable[..., None] = print if args.process_index == 0 else lambda *_, **__: None
 
     with args.main_process_first():

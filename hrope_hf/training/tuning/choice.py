@@ -2,16 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from transformers.utils import is_triton_available
 
 from hrope_hf.core.types import Fields, Record
-
-Precision = Literal["float32", "bfloat16", "float16"]
-# Trainer's name for each, which is also its flag.
-STOCK_PRECISIONS: dict[Precision, str] = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
+from hrope_hf.training.config import STOCK_PRECISIONS, Precision
 
 # Compiling costs time by the layer, and saves it by the layer, token and unit of width. At this many tokens ×
 # width, some 2,000 steps of the paper preset, the estimated saving is a minute or two on a recent GPU.

@@ -13,10 +13,10 @@ from transformers.training_args import OptimizerNames
 
 from hrope_hf.core.options import fields_of
 from hrope_hf.core.types import Fields, Record
-from hrope_hf.training.config import TrainConfig
+from hrope_hf.training.config import STOCK_PRECISIONS, TrainConfig
 from hrope_hf.training.trainer import collate
 
-from .choice import MANY_LOGITS, STOCK_PRECISIONS, Abilities, Tuning, Workload, choose, stock_precision
+from .choice import MANY_LOGITS, Abilities, Tuning, Workload, choose, stock_precision
 from .step import Batch, Nats, find_mismatch, has_float32, install, make_nats
 
 

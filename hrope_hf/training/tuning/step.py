@@ -10,9 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from hrope_hf.training.config import Precision
 from hrope_hf.training.metrics import IGNORE
 
-from .choice import Precision, Tuning
+from .choice import Tuning
 
 # The logits that the lean loss holds at a time.
 BLOCK_LOGITS = 2**26
@@ -53,8 +54,8 @@ def make_nats(model: PreTrainedModel, tuning: Tuning, length: int) -> Nats:
         inputs = {**batch, "use_cache": False, "num_items_in_batch": 1}
         if not tuning.lean_loss:
             return stock_forward(**inputs).loss
-        labels = inputs.pop("labels")
-        return lean_nats(model.base_model(**inputs).last_hidden_state, model.lm_head.weight, labels)
+        del inputs["labels"]
+        return lean_nats(model.base_model(**inputs).last_hidden_state, model.lm_head.weight, batch["labels"])
 
     if not tuning.compile:
         return nats
