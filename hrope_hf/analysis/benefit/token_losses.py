@@ -1,7 +1,7 @@
 """The loss on a window's tokens, from the model's own logits, a few rows at a time."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hrope_hf.analysis.errors import NotApplicable
 from hrope_hf.analysis.subject.sampling import Window
+from hrope_hf.core.live_models import backbone_of
 
 ROWS_AT_ONCE = 128
 
@@ -29,9 +30,10 @@ def token_losses(
     The decoder runs once, and no [T, vocab] tensor is made.
     """
     tokens, losses = inputs["input_ids"][0], []
-    with _computed_once(model.base_model.get_decoder()):
+    head, decoder = model.get_output_embeddings(), backbone_of(model).get_decoder()
+    with nullcontext() if head in decoder.modules() else _computed_once(decoder):
         for block in torch.as_tensor(positions, device=tokens.device).split(ROWS_AT_ONCE):
-            with _given_rows(model.get_output_embeddings(), block - 1):
+            with _given_rows(head, block - 1):
                 logits = model(**inputs, use_cache=False)[0][0]
             if len(logits) != len(block):
                 raise NotApplicable(

@@ -23,6 +23,8 @@ FAMILIES = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2},
     "gpt2": {"n_positions": 32},
     "bloom": {},
+    # Its base model is itself.
+    "llama4_text": {**SHAPE, "head_dim": 16, "intermediate_size_mlp": 48, "num_local_experts": 2},
 }
 
 
