@@ -11,6 +11,7 @@ from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.analysis.subject.token_losses import scored_positions, token_losses
 from hrope_hf.core.live_models import context_limit
 from hrope_hf.core.options import check_among
 from hrope_hf.core.types import Checkpoint
@@ -23,7 +24,6 @@ from hrope_hf.results.intervals import Interval
 from hrope_hf.results.pairs import Arrays
 
 from .loss_sums import LossSums, ScoredResult, describe_loss, estimate, windows_key
-from .token_losses import scored_positions, token_losses
 
 # A paragraph's first token, another sentence's first, and every other token.
 Role = Literal["paragraph_start", "sentence_start", "rest"]

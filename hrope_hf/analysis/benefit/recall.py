@@ -12,6 +12,7 @@ from hrope_hf.analysis.subject.passages import has_own_structure
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.analysis.subject.token_losses import token_losses
 from hrope_hf.core.live_models import context_limit
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
@@ -20,7 +21,6 @@ from hrope_hf.results.estimates import Estimate
 from hrope_hf.results.pairs import Arrays
 
 from .loss_sums import LossSums, ScoredResult, describe_loss, estimate, windows_key
-from .token_losses import token_losses
 
 RUN = 16  # tokens
 CUE = 4  # the first tokens of a run, which say that it is a repeat and aren't scored

@@ -9,11 +9,11 @@ from typing import ClassVar, Unpack
 import numpy as np
 import torch
 
-from hrope_hf.analysis.benefit.token_losses import scored_positions, token_losses
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.analysis.subject.token_losses import scored_positions, token_losses
 from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data import measure_density

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from hrope_hf import HRopeTokenizer
 from hrope_hf.analysis import Result, Skipped, average, compare, held_out_loss, run_analyses
-from hrope_hf.analysis.benefit import token_losses
+from hrope_hf.analysis.subject import token_losses
 from hrope_hf.data import iter_windows
 from hrope_hf.training.starting_point import train_bpe
 

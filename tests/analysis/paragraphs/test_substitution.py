@@ -5,8 +5,8 @@ from support import SHAPE, special_ids, tiny_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from hrope_hf.analysis import Result, average, substitute
-from hrope_hf.analysis.benefit import token_losses
 from hrope_hf.analysis.paragraphs import substitution
+from hrope_hf.analysis.subject import token_losses
 from hrope_hf.data import iter_windows
 
 QUIET = {"context": 64, "progress": False, "draws": 200}

@@ -78,7 +78,7 @@ def _loss_row(result: LossResult, longest: LossResult) -> list[Cell]:
         Number(result.loss, result.interval, result.reason, spec=".3f"),
         Number(result.bits_per_byte, result.bits_interval, spec=".3f"),
         *(number(result.by_role.get(role)) for role in _ROLES),
-        past and Number(past.loss, past.interval, past.reason, spec=".3f"),
+        Number(past.loss, past.interval, past.reason, spec=".3f") if past else None,
         result.uncertainty,
     ]
 

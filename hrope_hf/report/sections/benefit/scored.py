@@ -61,7 +61,7 @@ def gap(
 
 
 def number(estimate: Estimate | None, spec: str = ".3f") -> Number | None:
-    return estimate and Number(estimate.value, estimate.interval, estimate.reason, spec=spec)
+    return Number(estimate.value, estimate.interval, estimate.reason, spec=spec) if estimate else None
 
 
 def draw_points(axes: Axes, points: Mapping[Place, Estimate], name: str, **style: object) -> None:

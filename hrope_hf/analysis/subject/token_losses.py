@@ -10,8 +10,9 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from hrope_hf.analysis.errors import NotApplicable
-from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.core.live_models import backbone_of
+
+from .sampling import Window
 
 ROWS_AT_ONCE = 128
 
