@@ -13,7 +13,7 @@ from hrope_hf.core.types import Fields
 from hrope_hf.data import choose_rules, load_corpus
 from hrope_hf.data.options import TextOptions
 from hrope_hf.model.segmenter import PARAGRAPH, SENTENCE, Segmenter
-from hrope_hf.model.segmenter_bytes import build_machine
+from hrope_hf.model.segmenter_machines import build_machine
 from hrope_hf.model.segmenter_offsets import character_offsets, first_visible, token_spans
 from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer

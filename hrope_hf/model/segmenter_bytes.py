@@ -1,8 +1,8 @@
 """The rules as a table over UTF-8 bytes, because a token may hold only part of a character."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from .segmenter_rules import (
     MID_WORD,
     OPENED,
     OPENED_LINE,
-    RULES,
     START,
     UNSEEN,
     Context,
@@ -23,8 +22,9 @@ from .segmenter_rules import (
     exceptions,
 )
 
-# Symbols beyond the 256 bytes: the end of each token, and the special tokens that begin and close a text.
-TOKEN_END, BEGIN, CLOSE = 256, 257, 258
+# Symbols beyond the 256 bytes: the end of each token, the special tokens that begin and close a text, and
+# a paragraph marker. Only a machine for markers has that last column.
+TOKEN_END, BEGIN, CLOSE, OPEN = 256, 257, 258, 259
 
 # A token that stops inside a character steps if every way to finish the character would. These bytes
 # begin both punctuation and rare spaces, which would delay each paragraph that opens with a curly
@@ -47,6 +47,10 @@ class ByteMachine:
 
     transitions: np.ndarray
     steps: np.ndarray
+
+    def after(self, symbols: Iterable[int]) -> int:
+        """Return the state in which a text leaves the machine."""
+        return reduce(lambda state, symbol: int(self.transitions[state, symbol]), symbols, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,16 +192,25 @@ class _Builder:
         return np.concatenate([whole, partial])
 
 
-def check_rules(rules: str) -> None:
-    if rules not in RULES:
-        raise ValueError(f"There are no rules called {rules!r}. Choose one of: {', '.join(RULES)}.")
-
-
-@cache
-def build_machine(rules: Rules) -> ByteMachine:
-    """Return the smallest byte machine that follows a rule set."""
-    check_rules(rules)
+def read_characters(rules: Rules) -> ByteMachine:
+    """Return the smallest byte machine for rules that `advance` defines."""
     table = _Builder(rules).build()
-    transitions, steps = table[..., 0], table[..., 1].astype(np.int8)
+    return _smallest(table[..., 0], table[..., 1])
+
+
+def explore(moves: Callable[[int], tuple[np.ndarray, np.ndarray]]) -> ByteMachine:
+    """Return the smallest machine that starts in state 0. `moves` gives a state's next states and steps."""
+    order, rows = [0], {}
+    for state in order:  # grows as it goes
+        if state not in rows:
+            rows[state] = moves(state)
+            order += set(rows[state][0].tolist()).difference(rows)
+    states = sorted(rows)
+    after, steps = map(np.array, zip(*map(rows.__getitem__, states), strict=True))
+    return _smallest(np.searchsorted(states, after), steps)
+
+
+def _smallest(transitions: np.ndarray, steps: np.ndarray) -> ByteMachine:
+    steps = steps.astype(np.int8)
     kept, groups = minimise(transitions, steps)
     return ByteMachine(groups[transitions[kept]], steps[kept])

@@ -2,26 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 from transformers import TokenizersBackend
 
 from .segmenter import NONE, PARAGRAPH, Segmenter
-from .segmenter_bytes import BEGIN, CLOSE, TOKEN_END, ByteMachine, minimise, number_rows
+from .segmenter_bytes import TOKEN_END, ByteMachine, minimise, number_rows
+from .segmenter_controls import Spelling, spell_control_tokens
 from .segmenter_rules import UNSEEN
-
-Spelling: TypeAlias = Sequence[int]  # a token as the byte machine's symbols
 
 # Class 0, and the spelling of special tokens that stand for a word. It is part of no abbreviation.
 ORDINARY = b"zzz"
 
-# Chat models often keep their end-of-turn token apart from eos_token, so it is known by its name.
-_CLOSING_NAME = re.compile(
-    r"[<\[]\W*(end[\W_▁]?of[\W_▁]?(text|turn|turn_token|sentence|utterance)|im_end|eo[stm](_id)?)\W*[>\]]"
-    r"|<\|(end|return|call)\|>",
-    re.IGNORECASE,
-)
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # A byte-level vocabulary writes printable Latin-1 bytes as themselves, and the others from U+0100 on.
@@ -29,21 +21,7 @@ _UNPRINTABLE = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0
 _TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
-def spell_control_tokens(tokenizer: TokenizersBackend) -> dict[int, Spelling]:
-    """Return the spellings of the tokens that begin or close a text, by id."""
-    named = tokenizer.special_tokens_map
-    spellings: dict[int, Spelling] = {}
-    for name, symbol in [("bos", BEGIN), ("cls", BEGIN), ("eos", CLOSE), ("sep", CLOSE), ("eot", CLOSE)]:
-        token = named.get(f"{name}_token")
-        if token and (index := tokenizer.backend_tokenizer.token_to_id(token)) is not None:
-            spellings[index] = (symbol,)
-    for index, token in tokenizer.added_tokens_decoder.items():
-        if _CLOSING_NAME.fullmatch(token.content):
-            spellings[index] = (CLOSE,)
-    return spellings
-
-
-def spell_vocabulary(tokenizer: TokenizersBackend) -> list[Spelling]:
+def spell_vocabulary(tokenizer: TokenizersBackend, markers: Sequence[str] = ()) -> list[Spelling]:
     """Return what each id of a fast tokenizer reads as."""
     backend = tokenizer.backend_tokenizer
     byte_level = any("ByteLevel" in repr(part) for part in (backend.pre_tokenizer, backend.decoder))
@@ -61,7 +39,7 @@ def spell_vocabulary(tokenizer: TokenizersBackend) -> list[Spelling]:
             continue
         text = token.content if byte_level else token.content.replace("▁", " ")
         spellings[index] = ORDINARY if token.special and text.strip() else text.encode()
-    for index, spelling in spell_control_tokens(tokenizer).items():
+    for index, spelling in spell_control_tokens(tokenizer, markers).items():
         spellings[index] = spelling
     return spellings
 

@@ -10,7 +10,8 @@ from transformers import BatchEncoding
 
 from .segmenter import NONE, PARAGRAPH
 from .segmenter_bytes import TOKEN_END, ByteMachine
-from .segmenter_compile import FALLBACK_BYTE, ORDINARY, Spelling
+from .segmenter_compile import FALLBACK_BYTE, ORDINARY
+from .segmenter_controls import Spelling
 from .segmenter_rows import ID_NAMES, Sample, as_rows, samples_by_row
 from .segmenter_rules import UNSEEN
 

@@ -6,16 +6,16 @@ import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from .segmenter import PARAGRAPH, TABLES, Segmenter
-from .segmenter_bytes import CLOSE, ByteMachine
+from .segmenter_bytes import CLOSE, OPEN, ByteMachine
 from .segmenter_rules import UNSEEN, Rules
 
 FILE_NAME = "segmenter.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the second adds paragraph markers
 
 
 class _Packed(TypedDict):
@@ -26,6 +26,7 @@ class _Packed(TypedDict):
 class _Content(TypedDict):
     format_version: int
     rules: Rules
+    paragraph_markers: NotRequired[list[str]]
     machine: dict[str, _Packed]
     segmenter: dict[str, _Packed] | None
 
@@ -39,18 +40,21 @@ class CompiledRules:
         machine: the rules over bytes. Added tokens are compiled against it, and it reads the text
             for a tokenizer that discards whitespace.
         segmenter: the rules over token ids, or None for a tokenizer that discards whitespace.
+        markers: the tokens that open a paragraph.
     """
 
     rules: Rules
     machine: ByteMachine
     segmenter: Segmenter | None
+    markers: tuple[str, ...] = ()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file. It is JSON because some loaders take any safetensors file for weights."""
         machine, segmenter = self.machine, self.segmenter
         content = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if self.markers else 1,
             "rules": self.rules,
+            **({"paragraph_markers": self.markers} if self.markers else {}),
             "machine": {"transitions": _pack(machine.transitions), "steps": _pack(machine.steps)},
             "segmenter": segmenter and {name: _pack(getattr(segmenter, name)) for name in TABLES},
         }
@@ -73,14 +77,15 @@ class CompiledRules:
     @classmethod
     def _from_content(cls, content: _Content) -> "CompiledRules":
         transitions, steps = _unpack_machine(content["machine"], lowest_step=UNSEEN)
-        if transitions.shape[1] != CLOSE + 1:
+        markers = tuple(content.get("paragraph_markers", ()))
+        if transitions.shape[1] != (OPEN if markers else CLOSE) + 1:
             raise ValueError("the byte machine has the wrong width")
         machine, segmenter = ByteMachine(transitions, steps.astype(np.int8)), None
         if tables := content["segmenter"]:
             transitions, steps = _unpack_machine(tables, lowest_step=0)
             classes = _unpack(tables["token_classes"], 0, transitions.shape[1] - 1)
             segmenter = Segmenter(classes, transitions, steps.astype(np.uint8))
-        return cls(content["rules"], machine, segmenter)
+        return cls(content["rules"], machine, segmenter, markers)
 
 
 def _pack(table: np.ndarray) -> _Packed:

@@ -5,6 +5,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -14,8 +15,9 @@ from transformers import AutoTokenizer, BatchEncoding, TokenizersBackend
 
 from .keywords import refuse_unknown
 from .segmenter import Segmenter
-from .segmenter_bytes import build_machine, check_rules
-from .segmenter_compile import compile_segmenter, keeps_whitespace, spell_control_tokens, spell_vocabulary
+from .segmenter_compile import compile_segmenter, keeps_whitespace, spell_vocabulary
+from .segmenter_controls import check_markers, check_turns, spell_control_tokens
+from .segmenter_machines import build_machine, check_rules
 from .segmenter_offsets import Starts, TextReader, check_starts, structured_steps
 from .segmenter_rows import ID_NAMES, Texts, check_lengths, derive_ids, pad_ids, set_ids, texts_by_row
 from .segmenter_rules import Rules
@@ -70,15 +72,25 @@ class HRopeTokenizer(TokenizersBackend):
     _auto_class = "AutoTokenizer"
 
     def __init__(
-        self, *args: Any, rules: Rules | None = None, _source: TokenizersBackend | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        rules: Rules | None = None,
+        paragraph_markers: Sequence[str] | None = None,
+        _source: TokenizersBackend | None = None,
+        **kwargs: Any,
     ) -> None:
-        compiled = None
+        markers = None if paragraph_markers is None else check_markers(paragraph_markers)
+        compiled = getattr(_source, "_compiled", None)
         if "segmenter_file" in kwargs:  # only from_pretrained passes it
-            compiled = self._load_rules(kwargs.pop("segmenter_file"), kwargs.get("name_or_path"), rules)
-        if _source is not None and hasattr(_source, "get_segmenter") and _source.rules == rules:
-            compiled = _source._compiled
-        rules = "prose" if rules is None else rules
-        compiled = compiled or CompiledRules(rules, build_machine(rules), None)
+            path = kwargs.pop("segmenter_file")
+            compiled = self._load_rules(path, kwargs.get("name_or_path"), rules, markers)
+        elif compiled is None or (compiled.rules, getattr(compiled, "markers", ())) != (rules, markers):
+            rules = "prose" if rules is None else rules
+            compiled = CompiledRules(rules, build_machine(rules, bool(markers)), None, markers or ())
+        else:  # as this file's class: the source may come from an older checkpoint's copy of the code
+            compiled = CompiledRules(**vars(compiled))
+        if compiled.markers:
+            kwargs["paragraph_markers"] = list(compiled.markers)
         super().__init__(*args, rules=compiled.rules, **kwargs)
         self.model_input_names: list[str] = list(dict.fromkeys([*self.model_input_names, *ID_NAMES]))
         if _source is not None:
@@ -99,7 +111,9 @@ class HRopeTokenizer(TokenizersBackend):
         self._pad_token_type_id = source.pad_token_type_id
 
     @staticmethod
-    def _load_rules(path: str | None, source: str | None, rules: Rules | None) -> CompiledRules:
+    def _load_rules(
+        path: str | None, source: str | None, rules: Rules | None, markers: tuple[str, ...] | None
+    ) -> CompiledRules:
         if path is None:
             raise ValueError(
                 f"{source} has no {FILE_NAME}. Restore the file if this is an hRoPE checkpoint. "
@@ -110,6 +124,11 @@ class HRopeTokenizer(TokenizersBackend):
             raise ValueError(
                 f"{source} was saved with the {saved.rules!r} rules, not {rules!r}. To change them, "
                 f"call HRopeTokenizer.wrap(source, rules={rules!r}) and bind the model to the result."
+            )
+        if markers not in (None, saved.markers):
+            raise ValueError(
+                f"{source} was saved with the paragraph markers {list(saved.markers)}. To change them, "
+                "call HRopeTokenizer.wrap with paragraph_markers, and bind the model to the result."
             )
         return saved
 
@@ -124,6 +143,7 @@ class HRopeTokenizer(TokenizersBackend):
         source: str | os.PathLike[str] | TokenizersBackend,
         rules: Rules = "prose",
         *,
+        paragraph_markers: Sequence[str] | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
         **unknown: object,
@@ -132,7 +152,10 @@ class HRopeTokenizer(TokenizersBackend):
 
         Args:
             source: a Hub name, a folder or a live fast tokenizer, which is left as it was.
-            rules: "prose", "lines" or "code". A source that already has these rules keeps its tables.
+            rules: "prose", "lines", "code", "markdown" or "turns". A source that already has these rules
+                and markers keeps its tables.
+            paragraph_markers: tokens of the vocabulary that each open a paragraph. Where the rules would
+                end a paragraph, they then end only a sentence. None keeps the source's own markers.
             revision: the branch, tag or commit of a Hub name.
             trust_remote_code: whether a name or folder may run its own code.
         """
@@ -154,7 +177,12 @@ class HRopeTokenizer(TokenizersBackend):
         if backend.padding:  # left by the last call. Its pad token would be registered as an added token
             backend = copy.deepcopy(backend)
             backend.no_padding()
-        tokenizer = cls(tokenizer_object=backend, rules=rules, _source=source, **copy.deepcopy(settings))
+        if paragraph_markers is None:
+            paragraph_markers = getattr(source, "paragraph_markers", ())
+        if rules == "turns" and not paragraph_markers:
+            check_turns(source)
+        settings = copy.deepcopy(settings) | {"rules": rules, "paragraph_markers": paragraph_markers}
+        tokenizer = cls(tokenizer_object=backend, _source=source, **settings)
         tokenizer.name_or_path = source.name_or_path
         if tokenizer._compiled.segmenter is None:
             warnings.warn(_NO_WHITESPACE, stacklevel=2)
@@ -164,6 +192,11 @@ class HRopeTokenizer(TokenizersBackend):
     def rules(self) -> Rules:
         """The name of the rule set. To change it, wrap this tokenizer again."""
         return self._compiled.rules
+
+    @property
+    def paragraph_markers(self) -> list[str]:
+        """The tokens that each open a paragraph, sorted. To change them, wrap this tokenizer again."""
+        return list(self._compiled.markers)
 
     def get_segmenter(self) -> Segmenter:
         """Return the tables that give this tokenizer's ids, which a model stores when it is bound."""
@@ -180,11 +213,11 @@ class HRopeTokenizer(TokenizersBackend):
         old, machine = self._compiled.segmenter, self._compiled.machine
         if old is not None and len(old.token_classes) > max(self.get_vocab().values()):
             return
-        spellings = spell_vocabulary(self)
+        spellings = spell_vocabulary(self, self.paragraph_markers)
         new = compile_segmenter(machine, spellings) if keeps_whitespace(self, spellings) else None
-        self._compiled = CompiledRules(self.rules, machine, new)
+        self._compiled = replace(self._compiled, segmenter=new)
         if new is None:
-            self._reader = TextReader(machine, spell_control_tokens(self))
+            self._reader = TextReader(machine, spell_control_tokens(self, self.paragraph_markers))
         # A model that is only resized takes the new tokens for ordinary word pieces.
         elif old is not None and new.token_classes[len(old.token_classes) :].any():
             warnings.warn(_BIND_AGAIN, stacklevel=4)

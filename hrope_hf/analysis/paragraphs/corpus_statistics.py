@@ -22,7 +22,7 @@ from hrope_hf.core.types import Device, Fields, StrPath
 from hrope_hf.data import choose_rules
 from hrope_hf.data.sources import Source
 from hrope_hf.model.segmenter import PARAGRAPH, Segmenter
-from hrope_hf.model.segmenter_bytes import build_machine
+from hrope_hf.model.segmenter_machines import build_machine
 from hrope_hf.model.segmenter_offsets import character_offsets
 from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.results.base import CorpusResult

@@ -1,0 +1,54 @@
+"""The rule sets by name. `turns` and paragraph markers are a layer over another set's byte machine."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from .segmenter import NONE, PARAGRAPH, SENTENCE
+from .segmenter_bytes import BEGIN, CLOSE, ByteMachine, explore, read_characters
+from .segmenter_rules import RULES, UNSEEN, Rules
+
+# What the current paragraph holds: nothing yet, something, or a token that closed it.
+_EMPTY, _FILLED, _CLOSED = range(3)
+
+
+def check_rules(rules: str) -> None:
+    if rules not in RULES:
+        raise ValueError(f"There are no rules called {rules!r}. Choose one of: {', '.join(RULES)}.")
+
+
+def build_machine(rules: Rules, markers: bool = False) -> ByteMachine:
+    """Return the smallest byte machine that follows a rule set. With `markers` it also reads OPEN."""
+    check_rules(rules)
+    return _build(rules, markers)
+
+
+@cache
+def _build(rules: Rules, markers: bool) -> ByteMachine:
+    if markers or rules == "turns":
+        return explore(_between_tokens(_build("prose" if rules == "turns" else rules, False), markers))
+    return read_characters(rules)
+
+
+def _between_tokens(text: ByteMachine, markers: bool) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
+    """Leave paragraphs to CLOSE and OPEN: where `text` would end one, a sentence ends.
+
+    A state is 3 × the state of `text` + what the paragraph holds.
+    """
+    closed = 3 * text.after([*b"a", CLOSE]) + _CLOSED
+
+    def moves(code: int) -> tuple[np.ndarray, np.ndarray]:
+        state, holds = divmod(code, 3)
+        steps = text.steps[state]
+        after = 3 * text.transitions[state] + np.where(steps == UNSEEN, holds, _FILLED)
+        if holds == _CLOSED:
+            after[BEGIN] = 0
+        else:
+            steps = np.minimum(steps, SENTENCE)
+        after[CLOSE] = 0 if holds == _EMPTY else closed
+        if markers:  # the marker belongs to its paragraph's first sentence
+            return np.append(after, _FILLED), np.append(steps, NONE if holds == _EMPTY else PARAGRAPH)
+        return after, steps
+
+    return moves
