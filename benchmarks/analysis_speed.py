@@ -1,7 +1,8 @@
 """Time and memory of the analyses, each beside what it is judged against.
 
-    python benchmarks/analysis_speed.py --data DATA/wikitext2
-    python benchmarks/analysis_speed.py --layers 1 --context 256 --repeats 1    # a smoke test
+    python benchmarks/analysis_speed.py                  # the ratios to the backbone; minutes on two cores
+    python benchmarks/analysis_speed.py --device cuda
+    python benchmarks/analysis_speed.py --parts attention edits --layers 30
 
 TransformerLens and nnsight are timed too if they can be imported; docs/analysis.md says how to install them.
 """
@@ -14,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -27,11 +29,14 @@ from hrope_hf import HRopeTokenizer, analysis, convert
 from hrope_hf.analysis.paragraphs.edits import site_effects
 from hrope_hf.analysis.paragraphs.heads import HeadCells
 from hrope_hf.analysis.paragraphs.sites import find_sites
+from hrope_hf.analysis.probes import fused
 from hrope_hf.analysis.probes.attention import probing
 from hrope_hf.data import iter_windows, load_corpus
 from hrope_hf.results.curves import CurveOptions
 from hrope_hf.results.depth import depth_from_sums
 from hrope_hf.results.pairs import PairSums
+
+CPU_LAYERS = 12
 
 Rows = Iterator[tuple[str, str, str]]  # what was measured, the figure, the target
 
@@ -44,24 +49,28 @@ class Bench:
         torch.set_grad_enabled(False)
         logging.set_verbosity_error()
         logging.disable_progress_bar()
-        self.args, self.layers = args, layers
+        self.args, self.layers, self.on_gpu = args, layers, args.device.type == "cuda"
         # On one thread, CPU time is the same measure, and other programs disturb it less.
-        self.clock = time.process_time if args.threads == 1 else time.perf_counter
+        self.clock = time.process_time if args.threads == 1 and not self.on_gpu else time.perf_counter
         self.model = self.load("sdpa")
         self.tokenizer = HRopeTokenizer.wrap(args.model)
         self.documents = self.fill(10, args.context)
         self.window = max(
             self.windows(self.documents, args.context), key=lambda row: row["paragraph_ids"][-1]
         )
-        self.tokens = torch.tensor([self.window["input_ids"]])
+        self.tokens = torch.tensor([self.window["input_ids"]], device=args.device)
         self.model.base_model(input_ids=self.tokens[:, :64])
 
     def load(self, backend: str) -> Any:
         config = AutoConfig.from_pretrained(self.args.model)
-        config.num_hidden_layers = self.layers or config.num_hidden_layers
+        config.num_hidden_layers = min(self.layers or config.num_hidden_layers, config.num_hidden_layers)
         return AutoModelForCausalLM.from_pretrained(
-            self.args.model, config=config, dtype=torch.float32, attn_implementation=backend
-        )
+            self.args.model,
+            config=config,
+            dtype=self.args.dtype,
+            attn_implementation=backend,
+            use_kernels=False,
+        ).to(self.args.device)
 
     def fill(self, count: int, context: int) -> list[dict[str, str]]:
         """The corpus's first `count` documents that reach `context` tokens, cut down to one window."""
@@ -80,12 +89,23 @@ class Bench:
         return list(iter_windows(documents, self.tokenizer, context))
 
     def time(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[float, Any]:
-        started = self.clock()
+        started = self.now()
         result = function(*args, **kwargs)
-        return self.clock() - started, result
+        return self.now() - started, result
 
-    def bare(self) -> float:
-        return self.time(self.model.base_model, input_ids=self.tokens, use_cache=False)[0]
+    def now(self) -> float:
+        if self.on_gpu:
+            torch.cuda.synchronize(self.args.device)
+        return self.clock()
+
+    def bare(self, tokens: torch.Tensor | None = None) -> float:
+        tokens = self.tokens if tokens is None else tokens
+        return self.time(self.model.base_model, input_ids=tokens, use_cache=False)[0]
+
+    def rounds(self, count: int, run: Callable[[], tuple[float, float]]) -> tuple[float, float]:
+        """The median ratio of `run`'s two times, and the median of the second. A GPU first warms up."""
+        ours, bare = np.array([run() for _ in range(self.on_gpu + count)][-count:]).T
+        return float(np.median(ours / bare)), float(np.median(bare))
 
     def depth(self, documents: list[dict[str, str]], **options: Any) -> tuple[float, Any]:
         options = {"context": self.args.context, "tokenizer": self.tokenizer, "progress": False, **options}
@@ -93,8 +113,15 @@ class Bench:
 
 
 @contextmanager
-def memory() -> Iterator[dict[str, float]]:
-    """The resident memory in MB: its `peak` while the block runs, and the `extra` above its start."""
+def memory(device: torch.device) -> Iterator[dict[str, float]]:
+    """The device's memory in MB: its `peak` while the block runs, and the `extra` above its start."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        start, seen = torch.cuda.memory_allocated(device) / 1e6, {}
+        yield seen
+        seen["peak"] = torch.cuda.max_memory_allocated(device) / 1e6
+        seen["extra"] = seen["peak"] - start
+        return
     process, done = psutil.Process(), threading.Event()
     start = process.memory_info().rss / 1e6
     seen = {"peak": start}
@@ -111,6 +138,21 @@ def memory() -> Iterator[dict[str, float]]:
         seen["extra"] = seen["peak"] - start
 
 
+def mean(bench: Bench) -> Rows:
+    """At the context and at four times that, each pass beside a bare one."""
+
+    def both(tokens: torch.Tensor) -> tuple[float, float]:
+        return bench.time(analysis.mean_attention, bench.model, input_ids=tokens)[0], bench.bare(tokens)
+
+    for times, gpu_target in ((1, 1.15), (4, 1.4)):
+        tokens = bench.tokens.repeat(1, times + 1)[:, : times * bench.args.context]
+        ratio, bare = bench.rounds(bench.args.repeats, partial(both, tokens))
+        name = f"`mean_attention` / the backbone, {tokens.shape[1]:,} tokens"
+        yield name, f"{ratio:.2f}× of {bare:.3g} s", f"≤ {gpu_target if bench.on_gpu else 1.2}×"
+    if bench.on_gpu:
+        yield "The fused probe passed its own check", str(any(fused.VERDICTS.values())), ""
+
+
 def attention(bench: Bench) -> Rows:
     def by_head() -> None:
         cells = HeadCells(np.array(bench.window["paragraph_ids"]), CurveOptions())
@@ -119,8 +161,8 @@ def attention(bench: Bench) -> Rows:
         cells.add_to({}, "")
 
     # Ours goes first, so that it can't reuse memory that another side has freed.
-    with memory() as ours:
-        mean = analysis.mean_attention(bench.model, input_ids=bench.tokens)
+    with memory(bench.args.device) as ours:
+        expected = analysis.mean_attention(bench.model, input_ids=bench.tokens)
     rounds = [
         (
             bench.time(analysis.mean_attention, bench.model, input_ids=bench.tokens)[0],
@@ -130,8 +172,6 @@ def attention(bench: Bench) -> Rows:
         for _ in range(bench.args.repeats)
     ]
     probed, bare, heads = np.array(rounds).T
-    yield "The bare backbone's forward pass", f"{np.median(bare):.2f} s", ""
-    yield "Mean attention / forward pass", f"{np.median(probed / bare):.2f}×", "≤ 1.2×"
     yield "With sums by layer and head / forward pass", f"{np.median(heads / bare):.2f}×", "≤ 1.6×"
     yield "Mean attention, extra memory", f"{ours['extra']:.0f} MB", "≤ a tenth of the next"
 
@@ -143,10 +183,10 @@ def attention(bench: Bench) -> Rows:
             continue
         run = prepare(bench, bench.load("eager"))
         run(bench.tokens[:, :64])
-        with memory() as theirs:
+        with memory(bench.args.device) as theirs:
             seconds, result = bench.time(run, bench.tokens)
         figure = f"{seconds / np.median(probed):.1f}×, {theirs['extra']:.0f} MB extra"
-        figure += f", equal to {(result - mean).abs().max():.0e}"
+        figure += f", equal to {(result - expected).abs().max():.0e}"
         yield f"{name} {version} / mean attention", figure, "≥ 2.5×" if package == "transformers" else ""
 
 
@@ -162,11 +202,13 @@ def with_transformer_lens(bench: Bench, model: Any) -> Callable[[torch.Tensor], 
     """Hooks that reduce each layer as it comes, with the unembedding skipped: its best case."""
     from transformer_lens.model_bridge import TransformerBridge
 
-    bridge = TransformerBridge.boot_transformers(bench.args.model, hf_model=model, device="cpu")
+    bridge = TransformerBridge.boot_transformers(
+        bench.args.model, hf_model=model, device=str(bench.args.device)
+    )
     layers = model.config.num_hidden_layers
 
     def run(tokens: torch.Tensor) -> torch.Tensor:
-        total = torch.zeros(1, tokens.shape[1], tokens.shape[1])
+        total = torch.zeros(1, tokens.shape[1], tokens.shape[1], device=tokens.device)
 
         def add(pattern: torch.Tensor, hook: Any) -> None:
             total.add_(pattern.mean(1))
@@ -184,7 +226,7 @@ def with_nnsight(bench: Bench, model: Any) -> Callable[[torch.Tensor], torch.Ten
     traced = NNsight(model.base_model)
 
     def run(tokens: torch.Tensor) -> torch.Tensor:
-        total = torch.zeros(1, tokens.shape[1], tokens.shape[1])
+        total = torch.zeros(1, tokens.shape[1], tokens.shape[1], device=tokens.device)
         with traced.trace(tokens, use_cache=False):
             for layer in traced.layers:
                 total.add_(layer.self_attn.output[1].mean(1))
@@ -202,11 +244,16 @@ RIVALS = [
 
 def depth(bench: Bench) -> Rows:
     """From text to intervals. The windows are equally long, so a few bare passes stand for them all."""
-    before = [bench.bare() for _ in range(bench.args.repeats)]
-    seconds, result = bench.depth(bench.documents)
-    bare = statistics.median(before + [bench.bare() for _ in range(bench.args.repeats)])
-    name = f"Whole depth analysis of {result.windows} windows / their forward passes"
-    yield name, f"{seconds / (bare * result.windows):.2f}×", "≤ 1.3×"
+
+    def both() -> tuple[float, float]:
+        before = [bench.bare() for _ in range(bench.args.repeats)]
+        seconds, result = bench.depth(bench.documents)
+        after = [bench.bare() for _ in range(bench.args.repeats)]
+        return seconds / result.windows, statistics.median(before + after)
+
+    ratio, bare = bench.rounds(-(-bench.args.repeats // 3), both)
+    name = f"`compression_depth` of {len(bench.documents)} windows, a window / the backbone"
+    yield name, f"{ratio:.2f}× of {bare:.3g} s", f"≤ {1.5 if bench.on_gpu else 1.2}×"
 
 
 def loss(bench: Bench) -> Rows:
@@ -236,7 +283,7 @@ def loss(bench: Bench) -> Rows:
 
 
 def edits(bench: Bench) -> Rows:
-    model, _ = convert(bench.model, tokenizer=bench.tokenizer)
+    model = convert(bench.model, tokenizer=bench.tokenizer)[0].to(bench.args.device)
     # A fresh conversion barely turns with the paragraph, and any two ways to measure nothing would agree.
     model.base_model.rotary_emb.momenta[0] *= 100
     labels, sentences = (np.array(bench.window[name]) for name in ("paragraph_ids", "sentence_ids"))
@@ -247,6 +294,7 @@ def edits(bench: Bench) -> Rows:
     ]
     inputs = {"input_ids": bench.tokens, "coordinates": model.get_coordinates(bench.tokens)}
     with probing(model) as probe:
+        probe(**inputs)
         cached, effects = bench.time(list, site_effects(probe, chosen, "paragraph", **inputs))
         unedited, before = bench.time(probe, **inputs)
         passes, errors = [], []
@@ -255,10 +303,13 @@ def edits(bench: Bench) -> Rows:
             edited = getattr(analysis.Intervention, edit)(site.at).apply(inputs["coordinates"])
             seconds, after = bench.time(probe, input_ids=bench.tokens, coordinates=edited)
             passes.append(seconds)
-            errors.append(abs((after / before)[0, site.queries, site.keys].log().mean().item() - effect))
+            errors.append(
+                abs((after / before)[0, site.queries, site.keys].log().mean().item() - effect.item())
+            )
     naive = unedited + statistics.mean(passes) * len(chosen)
     name = f"A full pass for each of {len(chosen)} merges and splits ({len(passes)} of them run) / cached"
     yield name, f"{naive / cached:.1f}×, equal to {max(errors):.0e}", "≥ 4×"
+    yield "All of them / the backbone", f"{cached / bench.bare():.1f}×", ""
 
 
 def bootstrap(bench: Bench) -> Rows:
@@ -300,12 +351,12 @@ def measure_depth(
     """The seconds and the peak MB of one depth analysis."""
     bench = Bench(args, layers)
     documents = bench.fill(count, context)
-    with memory() as seen:
+    with memory(args.device) as seen:
         seconds, _ = bench.depth(documents, context=context)
     return seconds, seen["peak"]
 
 
-PARTS = {part.__name__: part for part in (attention, depth, loss, edits, bootstrap, scale, long)}
+PARTS = {part.__name__: part for part in (mean, depth, attention, loss, edits, bootstrap, scale, long)}
 
 
 def main() -> None:
@@ -317,15 +368,24 @@ def main() -> None:
         "--data", default="python-stdlib", help="a corpus with 100 documents that fill a window"
     )
     parser.add_argument("--context", type=int, default=2048)
-    parser.add_argument("--layers", type=int, help="keep only the model's first so many layers")
+    parser.add_argument(
+        "--layers", type=int, help=f"keep only so many layers; by default {CPU_LAYERS} on a CPU, else all"
+    )
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--repeats", type=int, help="by default 3 on a CPU, else 9")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["mean", "depth"], help="the rows")
     args = parser.parse_args()
+    on_cpu = args.device.type == "cpu"
+    args.layers = args.layers or (CPU_LAYERS if on_cpu else None)
+    args.repeats = args.repeats or (3 if on_cpu else 9)
 
     bench = Bench(args, args.layers)
     layers = bench.model.config.num_hidden_layers
-    print(f"{args.model}, {layers} layers, {args.context:,} tokens, float32, threads: {args.threads}\n")
+    print(f"{args.model}, {layers} layers, {args.context:,} tokens, {args.dtype}")
+    device = torch.cuda.get_device_name(args.device) if bench.on_gpu else args.device
+    print(f"{device}, threads: {args.threads}\n")
     print("| Measure | Result | Target |\n|---|---|---|")
     for part in args.parts:
         for row in PARTS[part](bench):

@@ -8,7 +8,7 @@ from types import MethodType
 from weakref import WeakValueDictionary
 
 import torch
-from accelerate.utils import extract_model_from_parallel
+from accelerate.utils import align_module_device, extract_model_from_parallel
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .precision import is_half, without_shortcuts
@@ -140,7 +140,11 @@ def model_hash(model: PreTrainedModel) -> str:
 def weights_hash(model: PreTrainedModel, prefix: str = "") -> str:
     """Of a thin sample of every tensor: any training changes it, and it is quick."""
     digest = hashlib.sha256(prefix.encode())
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
+        if tensor.is_meta:
+            owner, _, leaf = name.rpartition(".")
+            with align_module_device(module := model.get_submodule(owner)):
+                tensor = getattr(module, leaf).detach()
         if not tensor.is_meta:
             digest.update(tensor.flatten()[:: tensor.numel() // 1000 + 1].cpu().double().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from hrope_hf.core.types import Record
+from hrope_hf.core.types import Device, Record
 
 from . import pairs
 from .curves import (
@@ -167,10 +167,11 @@ def depth_from_documents(
     draws: int,
     seed: int,
     ranks: np.ndarray | None = None,
+    device: Device = "cpu",
 ) -> DepthResult:
     """One model's depth and floor, from the records that `pairs.close_document` gives and the mean map."""
     sums = pairs.collect(documents, options.max_displacement)
-    floor = pairs.floor_sums(pairs.mean_map(totals), documents, sums)
+    floor = pairs.floor_sums(pairs.mean_map(totals), documents, sums, device)
     result = depth_from_sums([sums], options, draws=draws, seed=seed, floors=[floor], ranks=ranks)
     return replace(result, windows=int(totals.get("map/windows", [0])[0]))
 

@@ -1,15 +1,20 @@
-"""Reduce attention maps to sums over token pairs, by paragraph displacement k and distance d. Arrays only."""
+"""Reduce attention maps to sums over token pairs, by paragraph displacement k and distance d.
+
+A map is reduced on the device that holds it, and only a finished document's sums come to the host.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+import torch
+
+from hrope_hf.core.types import Device, Record
 
 MIN_BASELINE_PAIRS = 20
 MIN_BASELINE_PARAGRAPHS = 3
-ROWS = 64  # queries reduced at a time, so that the index arrays stay in cache
+ROWS = 256  # queries reduced at a time, which leaves out most of the empty upper triangle
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,35 +42,58 @@ def take_log(attention: np.ndarray) -> np.ndarray:
         return np.log(attention, out=attention)
 
 
-def cell_index(labels: np.ndarray, start: int, stop: int, max_displacement: int) -> np.ndarray:
+def summable(values: np.ndarray | torch.Tensor) -> torch.Tensor:
+    """`values` where they can be summed in float64: on their own device, unless that is Apple's."""
+    values = torch.as_tensor(values)
+    return values.cpu() if values.is_mps else values
+
+
+def cell_index(labels: torch.Tensor, start: int, stop: int, max_displacement: int) -> torch.Tensor:
     """For queries start...stop and keys 0...stop, each pair's place in a flat [K + 2, T] table.
 
     Pairs that are not measured (the key is the window's first token, the query itself, or later) go to
     place 0, which no real pair has, since its distance is zero.
     """
-    # Each row of distances is the one above moved along by a place, so a view of one range holds them all.
-    distance = sliding_window_view(np.arange(stop - 1, start - stop, -1), stop)[::-1]
-    rows = labels[:stop].astype(np.int64) * len(labels)
-    index = rows[start:, None] - rows
-    np.minimum(index, (max_displacement + 1) * len(labels), out=index)
-    index += distance
-    index[:, start:] *= distance[:, start:] > 0
+    rows, places = labels[:stop] * len(labels), torch.arange(stop, device=labels.device)
+    index = (rows[start:, None] - rows).clamp_(max=(max_displacement + 1) * len(labels))
+    index.add_(places[start:, None]).sub_(places).tril_(start - 1)
     index[:, 0] = 0
     return index
 
 
-def window_cells(y: np.ndarray, labels: np.ndarray, max_displacement: int) -> np.ndarray:
+def window_cells(y: torch.Tensor, labels: np.ndarray, max_displacement: int) -> torch.Tensor:
     """Sums and counts, float64 [2, K + 2, T], of one window's y [T, T] under its paragraph labels [T]."""
-    length = len(labels)
-    cells = np.zeros((2, (max_displacement + 2) * length))
-    for start, stop in _row_blocks(length):
-        values = y[start:stop, :stop]
-        index = cell_index(labels, start, stop, max_displacement)
-        index[values == -np.inf] = 0
-        cells[0] += np.bincount(index.ravel(), values.ravel(), cells.shape[1])
-        cells[1] += np.bincount(index.ravel(), minlength=cells.shape[1])
+    ids = torch.as_tensor(labels, dtype=torch.int64, device=y.device)
+    cells = y.new_zeros(2, (max_displacement + 2) * len(ids), dtype=torch.float64)
+    # On a CPU the index should stay in cache.
+    for start, stop in _row_blocks(len(ids), ROWS // 4 if y.is_cpu else ROWS):
+        index = cell_index(ids, start, stop, max_displacement).flatten()
+        for sums, values in zip(cells, _seen(y[start:stop, :stop]), strict=True):
+            sums.scatter_add_(0, index, values.flatten().double())
     cells[:, 0] = 0
-    return cells.reshape(2, -1, length)
+    return cells.view(2, -1, len(ids))
+
+
+def _seen(y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """y with zeros for the pairs that the model can't see, and whether it sees each."""
+    return y.nan_to_num(neginf=0), ~y.isneginf()
+
+
+def add_on_device(sums: Record, name: str, part: torch.Tensor, dtype: torch.dtype = torch.float64) -> None:
+    """`add_padded` for `sums[name]`, which stays on the device of `part`. Read it with `on_host`."""
+    part = summable(part)
+    total = torch.as_tensor(sums.get(name, np.zeros([0] * part.ndim)), dtype=dtype, device=part.device)
+    growth = [max(new - old, 0) for new, old in zip(part.shape, total.shape, strict=True)]
+    if any(growth):
+        total = torch.nn.functional.pad(total, [side for size in growth[::-1] for side in (0, size)])
+    total[tuple(slice(size) for size in part.shape)].add_(part)
+    sums[name] = total
+
+
+def on_host(sums: Mapping[str, np.ndarray | torch.Tensor]) -> Arrays:
+    return {
+        name: part.cpu().numpy() if isinstance(part, torch.Tensor) else part for name, part in sums.items()
+    }
 
 
 def add_padded(total: np.ndarray | None, part: np.ndarray) -> np.ndarray:
@@ -79,21 +107,18 @@ def add_padded(total: np.ndarray | None, part: np.ndarray) -> np.ndarray:
     return total
 
 
-def add_to_mean_map(totals: Arrays, y: np.ndarray) -> None:
+def add_to_mean_map(totals: Record, y: np.ndarray | torch.Tensor) -> None:
     """Add a window to the running sum of y(i, j) across windows, from which the floor comes."""
     for start, stop in _row_blocks(len(y)):
-        # By blocks of rows, which leaves out the empty upper triangle.
-        block = y[start:stop, :stop].astype(np.float64)
-        hidden = block == -np.inf
-        block[hidden] = 0
-        for name, part in ((f"map/{start}", block), (f"seen/{start}", (~hidden).astype(np.int32))):
-            totals[name] = add_padded(totals.get(name), part)
+        values, seen = _seen(summable(y)[start:stop, :stop])
+        add_on_device(totals, f"map/{start}", values)
+        add_on_device(totals, f"seen/{start}", seen, torch.int32)
     totals["map/windows"] = add_padded(totals.get("map/windows"), np.ones(len(y)))
 
 
 def mean_map(totals: Mapping[str, np.ndarray]) -> np.ndarray:
     """The mean of y(i, j) over the windows in which i sees j: float32 [T, T], -inf if in none."""
-    length = len(totals.get("map/windows", ()))
+    length, totals = len(totals.get("map/windows", ())), on_host(totals)
     mean = np.full((length, length), -np.inf, np.float32)
     for start, stop in _row_blocks(length):
         seen = totals[f"seen/{start}"]
@@ -101,9 +126,11 @@ def mean_map(totals: Mapping[str, np.ndarray]) -> np.ndarray:
     return mean
 
 
-def add_window(document: Arrays, y: np.ndarray, labels: np.ndarray, max_displacement: int) -> None:
+def add_window(
+    document: Record, y: np.ndarray | torch.Tensor, labels: np.ndarray, max_displacement: int
+) -> None:
     """Add a window to its document's record, which keeps the labels only as the paragraphs' lengths."""
-    document["cells"] = add_padded(document.get("cells"), window_cells(y, labels, max_displacement))
+    add_on_device(document, "cells", window_cells(summable(y), labels, max_displacement))
     values, lengths = np.unique(labels, return_counts=True)
     opens_window = np.arange(len(values)) == 0
     rows = np.stack([opens_window, values, lengths], axis=1)
@@ -114,6 +141,7 @@ def close_document(document: Arrays) -> Arrays:
     """The compact form of a finished document's record."""
     if not document:
         return {}
+    document = on_host(document)
     sums, counts = document["cells"]
     return {
         "sums": sums.astype(np.float32),
@@ -149,14 +177,17 @@ def collect(documents: Mapping[int, Arrays], max_displacement: int) -> PairSums:
     )
 
 
-def floor_sums(y: np.ndarray, documents: Mapping[int, Arrays], measured: PairSums) -> PairSums:
+def floor_sums(
+    y: np.ndarray, documents: Mapping[int, Arrays], measured: PairSums, device: Device = "cpu"
+) -> PairSums:
     """The one map `y` scored on every window's labels, for the documents and distances of `measured`."""
-    max_displacement = measured.sums.shape[1] - 2
+    max_displacement, placed = measured.sums.shape[1] - 2, summable(torch.as_tensor(y, device=device))
     sums, counts, moments = map(np.zeros_like, (measured.sums, measured.counts, measured.moments))
     for row, key in enumerate(measured.documents.tolist()):
-        cells = np.zeros((2, max_displacement + 2, len(y)))
+        document = {"cells": np.zeros((2, max_displacement + 2, len(y)))}
         for labels in window_labels({key: documents[key]}):
-            cells = add_padded(cells, window_cells(y, labels, max_displacement))
+            add_on_device(document, "cells", window_cells(placed, labels, max_displacement))
+        cells = on_host(document)["cells"]
         sums[row], counts[row] = cells[..., measured.distances]
         moments[row] = _moments(cells)
     # They differ only where windows hide different pairs.
@@ -188,5 +219,5 @@ def _eligible_distances(documents: Sequence[Arrays]) -> np.ndarray:
     return np.flatnonzero((pairs >= MIN_BASELINE_PAIRS) & (np.arange(len(pairs)) <= spans[0]))
 
 
-def _row_blocks(length: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + ROWS, length)) for start in range(0, length, ROWS))
+def _row_blocks(length: int, rows: int = ROWS) -> Iterator[tuple[int, int]]:
+    return ((start, min(start + rows, length)) for start in range(0, length, rows))

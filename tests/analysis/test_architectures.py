@@ -9,7 +9,7 @@ from transformers.models.olmo import modeling_olmo
 
 from hrope_hf import analysis
 from hrope_hf.analysis.probes import attention
-from hrope_hf.core.live_models import is_causal
+from hrope_hf.core.live_models import is_causal, weights_hash
 
 QUICK = {"draws": 20, "progress": False}
 CORPUS = [prose(seed, paragraphs=2) for seed in range(2)]
@@ -160,5 +160,6 @@ def test_an_offloaded_model_gives_the_same_figures(stock, tokenizer, tmp_path, v
     assert model.device.type == "meta"
     more = ["metric", "edit_deflection" if variant else "phases"]
     assert measure_all(model, tokenizer, *more) == measure_all(whole, tokenizer, *more)
+    assert weights_hash(model) == weights_hash(whole)
     with pytest.raises(ValueError, match="offloaded by a device_map"):
         analysis.curvature(model, CORPUS, tokenizer=tokenizer, dtype="bfloat16")

@@ -74,4 +74,4 @@ def test_a_checkpoint_is_loaded_without_hub_kernels(tokenizer, tmp_path, monkeyp
     monkeypatch.setattr(
         "transformers.modeling_utils.kernelize", lambda *args, **kwargs: pytest.fail("fetched")
     )
-    assert not open_model(tmp_path).use_kernels
+    assert not open_model(tmp_path, device="cpu").use_kernels

@@ -255,7 +255,7 @@ def test_bad_requests(source, options, message):
 def test_the_standard_library():
     corpus = load_corpus("python-stdlib")
     texts = dict(zip(corpus["id"], corpus["text"], strict=True))
-    assert len(texts) == len(corpus) > 400
+    assert len(texts) == len(corpus) > 200  # Debian's Python has fewer files than python.org's
     assert texts["json/__init__.py"] == Path(json.__file__).read_text().strip()
     left_out = {"test", "tests", "site-packages", "encodings", "pydoc_data"}
     assert not any(Path(name).is_absolute() or left_out & set(Path(name).parts) for name in texts)

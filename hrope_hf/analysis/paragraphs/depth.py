@@ -1,12 +1,13 @@
 """The compression curve of a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Literal, Unpack, get_args
 
 import numpy as np
 
 from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.probes.batches import Job, Lookahead
 from hrope_hf.analysis.probes.layers import find_layers
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.sampling import Window
@@ -103,13 +104,16 @@ def paragraph_labels(subject: Subject, window: Window, source: str) -> np.ndarra
 def _sweep(subject: Subject, rotation: str, sources: Sequence[str], altered: str) -> Sweep:
     options, by_head = CurveOptions.of(subject.settings), subject.settings.by_head and not altered
 
-    def measure(index: int, totals: pairs.Arrays) -> pairs.Arrays:
-        documents: dict[str, pairs.Arrays] = {source: {} for source in sources}
+    def jobs(index: int) -> Iterator[Job[tuple[dict[str, np.ndarray], dict[str, HeadCells]]]]:
         for window in subject.windows(index):
             labels = {source: paragraph_labels(subject, window, source) for source in sources}
             heads = {source: HeadCells(labels[source], options) for source in sources if by_head}
-            attention = probe(list(heads.values()), **subject.inputs(window, rotation))
-            y = pairs.take_log(attention[0].cpu().numpy())
+            yield Job((labels, heads), subject.inputs(window, rotation), [*heads.values()])
+
+    def measure(index: int, totals: pairs.Arrays) -> pairs.Arrays:
+        documents: dict[str, pairs.Arrays] = {source: {} for source in sources}
+        for job, attention in attend(index):
+            (labels, heads), y = job.item, attention.log_()
             pairs.add_to_mean_map(totals, y)
             for source, document in documents.items():
                 pairs.add_window(document, y, labels[source], options.max_displacement)
@@ -121,6 +125,7 @@ def _sweep(subject: Subject, rotation: str, sources: Sequence[str], altered: str
         return record
 
     with probing(subject.model) as probe:
+        attend = Lookahead(probe, jobs, subject.upcoming)
         return subject.sweep(f"depth{altered}-{rotation}-by-{'-'.join(sources)}", measure)
 
 
@@ -128,7 +133,12 @@ def _estimate(subject: Subject, sweep: Sweep, source: str) -> DepthResult:
     settings = subject.settings
     documents = sweep.part(f"{source}/").documents
     result = depth_from_documents(
-        documents, sweep.totals, CurveOptions.of(settings), draws=settings.draws, seed=settings.seed
+        documents,
+        sweep.totals,
+        CurveOptions.of(settings),
+        draws=settings.draws,
+        seed=settings.seed,
+        device=subject.device,
     )
     heads = sweep.part(f"heads/{source}/").totals
     if not heads or result.depth is None:

@@ -11,6 +11,7 @@ from scipy import stats
 from transformers import DynamicCache
 
 from hrope_hf.analysis.probes.attention import AttentionProbe, probing
+from hrope_hf.analysis.probes.batches import Job, run_edits
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
@@ -21,7 +22,7 @@ from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.effects import EditResult, SiteSums, effect_from_sums
 from hrope_hf.results.intervals import MIN_DOCUMENTS
-from hrope_hf.results.pairs import Arrays, add_padded
+from hrope_hf.results.pairs import Arrays, add_on_device, on_host, summable
 
 from .heads import SiteLogs, head_effects
 from .interventions import Intervention, Level, level_column
@@ -70,6 +71,7 @@ def measure_edits(
     def measure(index: int, totals: Arrays) -> Arrays:
         # For each edit: the sum of the effects, the number of sites, and the number skipped for each cause.
         record = {edit: np.zeros(2 + len(SKIP_CAUSES)) for edit in edits}
+        effects: Arrays = {}
         for window in subject.windows(index):
             inputs = subject.inputs(window)
             chosen = []
@@ -78,9 +80,11 @@ def measure_edits(
                 record[edit][1:] += [len(sites.usable), *sites.skipped.values()]
                 chosen += [(edit, site) for site in sites.usable]
             for edit, _, effect, by_heads in site_effects(probe, chosen, level, by_head=by_head, **inputs):
-                record[edit][0] += effect
+                add_on_device(effects, edit, effect[None])
                 if by_heads is not None:
-                    totals[edit] = add_padded(totals.get(edit), by_heads)
+                    add_on_device(totals, edit, by_heads)
+        for edit, total in on_host(effects).items():
+            record[edit][0] = total[0]
         return record
 
     with probing(subject.model) as probe:
@@ -172,36 +176,38 @@ def site_effects(
     input_ids: torch.Tensor,
     coordinates: torch.Tensor,
     by_head: bool = False,
-) -> Iterator[tuple[str, Site, float, np.ndarray | None]]:
+) -> Iterator[tuple[str, Site, torch.Tensor, torch.Tensor | None]]:
     """Each (edit, site) of one window with its effect, and with `by_head` the effects [layers, heads + 1].
 
     Tokens before an edit don't change, and tokens after the measured queries don't matter. So one unedited
-    pass fills a cache, and each edit runs only its queries, working backwards so that the cache only shrinks.
+    pass fills a cache, and each edit runs only its queries.
     """
     backbone = probe.backbone
     if not chosen or not backbone.get_momenta()[level_column(level)].any():
         # This level turns no rotary pair, so an edit changes no angle. A second pass would add only rounding.
         shape = (backbone.config.num_hidden_layers, backbone.config.num_attention_heads + 1)
-        yield from ((edit, site, 0.0, np.zeros(shape) if by_head else None) for edit, site in chosen)
+        zeros = torch.zeros(shape)
+        yield from ((edit, site, zeros[0, 0], zeros if by_head else None) for edit, site in chosen)
         return
 
     # Without a config the cache keeps every token, even in sliding-window layers, and so can be cropped.
-    cache = DynamicCache()
+    cache, before = DynamicCache(), SiteLogs(list(dict.fromkeys(site for _, site in chosen)))
+    stop = max(site.stop for _, site in chosen)
+    inputs = {"input_ids": input_ids[:, :stop], "coordinates": coordinates[:, :stop]}
+    unedited = probe([before] if by_head else [], **inputs, cache=cache, use_cache=True)[0]
+    # An intervention checks its place, which would make an accelerator wait each time.
+    jobs, placed = [], coordinates.cpu()
+    for edit, site in chosen:
+        edited, after = getattr(Intervention, edit)(site.at, level=level).apply(placed), SiteLogs([site])
+        inputs = {"input_ids": input_ids[:, site.queries], "coordinates": edited[:, site.queries].clone()}
+        jobs.append(Job((edit, site, after), inputs, [after] if by_head else [], site.at))
+    for job, attention in run_edits(probe, cache, jobs):
+        edit, site, after = job.item
+        effect = mean_change(unedited[site.queries, site.keys], attention[:, site.keys])
+        yield edit, site, effect, after.means(site) - before.means(site) if by_head else None
 
-    def run(
-        start: int, stop: int, coordinates: torch.Tensor, sites: list[Site]
-    ) -> tuple[torch.Tensor, SiteLogs]:
-        cache.crop(start - cache.get_seq_length())
-        logs = SiteLogs(sites)
-        inputs = {"input_ids": input_ids[:, start:stop], "coordinates": coordinates[:, start:stop]}
-        return probe([logs] if by_head else [], **inputs, cache=cache, use_cache=True)[0], logs
 
-    sites = list(dict.fromkeys(site for _, site in chosen))
-    unedited, logs_before = run(0, max(site.stop for site in sites), coordinates, sites)
-    for edit, site in sorted(chosen, key=lambda choice: -choice[1].at):
-        edited = getattr(Intervention, edit)(site.at, level=level).apply(coordinates)
-        attention, logs_after = run(site.at, site.stop, edited, [site])
-        change = attention[:, site.keys].log() - unedited[site.queries, site.keys].log()
-        # Pairs beyond a sliding window have no attention either way.
-        effect = change[change.isfinite()].cpu().double().mean().item()
-        yield edit, site, effect, logs_after.means(site) - logs_before.means(site) if by_head else None
+def mean_change(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """The mean change in log attention. Pairs beyond a sliding window have none, and are left out."""
+    change = summable(after.log() - before.log()).double()
+    return change.nan_to_num(torch.nan, torch.nan, torch.nan).nanmean()

@@ -13,7 +13,7 @@ from hrope_hf.analysis.probes.blocks import Block
 from hrope_hf.core.types import Record
 from hrope_hf.results.curves import MIN_PAIRS, CurveOptions, point_curve
 from hrope_hf.results.depth import DepthResult
-from hrope_hf.results.pairs import Arrays, add_padded, cell_index, pool
+from hrope_hf.results.pairs import Arrays, add_on_device, cell_index, pool, summable
 
 from .sites import Site
 
@@ -25,23 +25,24 @@ class HeadCells:
         self.labels, self.options = labels, options
         self.shape = (options.max_displacement + 2, len(labels))
         self.sums: dict[int, torch.Tensor] = {}
-        self.counts = np.zeros(self.shape)
+        self.size = self.shape[0] * self.shape[1]
         self._places: dict[int, tuple[int, torch.Tensor]] = {}
 
     def __call__(self, block: Block) -> None:
         first, index = self._place(block)
         parts = _logs(block, slice(None), slice(first, None))
         if block.layer not in self.sums:
-            self.sums[block.layer] = parts[0].new_zeros(len(parts[0]) + 1, self.counts.size)
+            self.sums[block.layer] = parts[0].new_zeros(len(parts[0]) + 1, self.size)
         for sums, y in zip(self.sums[block.layer].split(len(parts[0])), parts, strict=True):
             sums.scatter_add_(1, index.to(y.device).expand(len(y), -1), y.flatten(1))
 
-    def add_to(self, totals: Arrays, prefix: str) -> None:
+    def add_to(self, totals: Record, prefix: str) -> None:
         """Add the window to the pooled sums, which are float64."""
         for layer, sums in self.sums.items():
-            name = f"{prefix}{layer}"
-            totals[name] = add_padded(totals.get(name), sums.view(-1, *self.shape).cpu().double().numpy())
-        totals[f"{prefix}counts"] = add_padded(totals.get(f"{prefix}counts"), self.counts)
+            add_on_device(totals, f"{prefix}{layer}", sums.view(-1, *self.shape))
+        for _, index in self._places.values():
+            counts = index.new_zeros(self.size).scatter_add_(0, index, index.new_ones(()).expand_as(index))
+            add_on_device(totals, f"{prefix}counts", counts.view(self.shape))
 
     def _place(self, block: Block) -> tuple[int, torch.Tensor]:
         """The first key that matters to a block, and the cell of each pair from there on."""
@@ -49,9 +50,9 @@ class HeadCells:
             reach, first = self.options.max_displacement, 0
             if self.options.baseline == "same_paragraph":
                 first = int(np.searchsorted(self.labels, self.labels[block.start] - reach))
-            index = cell_index(self.labels, block.start, block.stop, reach)[:, first:].ravel()
-            self.counts += np.bincount(index, minlength=self.counts.size).reshape(self.shape)
-            self._places[block.start] = first, torch.from_numpy(index).to(block.weights.device)
+            labels = torch.as_tensor(self.labels, dtype=torch.int64, device=block.weights.device)
+            index = cell_index(labels, block.start, block.stop, reach)[:, first:].flatten()
+            self._places[block.start] = first, index
         return self._places[block.start]
 
 
@@ -82,12 +83,13 @@ class SiteLogs:
                 y = torch.cat(_logs(block, queries, site.keys))
                 cells = torch.stack([y.nan_to_num(neginf=0).sum((1, 2)), y.isfinite().sum((1, 2))])
                 layers = self._cells[site]
-                layers[block.layer] = layers.get(block.layer, 0) + cells.cpu().double()
+                layers[block.layer] = layers.get(block.layer, 0) + summable(cells).double()
 
-    def means(self, site: Site) -> np.ndarray:
+    def means(self, site: Site) -> torch.Tensor:
         """[layers, heads + 1], over the pairs that each head can see."""
-        sums, counts = torch.stack(list(self._cells[site].values()), dim=1)
-        return (sums / counts).numpy()
+        layers = [*self._cells[site].values()]
+        sums, counts = torch.stack([cells.to(layers[0].device) for cells in layers], dim=1)
+        return sums / counts
 
 
 def head_effects(total: np.ndarray, sites: int) -> Record:

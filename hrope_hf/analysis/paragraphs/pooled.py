@@ -1,11 +1,14 @@
 """Attention pooled by paragraph: where a paragraph's queries look, with no control for distance."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Unpack
 
 import numpy as np
+import torch
 
 from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.probes.batches import Job, Lookahead
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
@@ -15,7 +18,7 @@ from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.estimates import NOT_IDENTIFIABLE
 from hrope_hf.results.intervals import MIN_DOCUMENTS
-from hrope_hf.results.pairs import Arrays
+from hrope_hf.results.pairs import Arrays, add_on_device, summable
 
 PARAGRAPHS = 8
 
@@ -58,21 +61,29 @@ def measure_pooled(subject: Subject, *, paragraphs: int = PARAGRAPHS) -> PooledR
     check_count("paragraphs", paragraphs, 2)
     subject.require_paragraphs()
 
-    def measure(index: int, totals: Arrays) -> Arrays:
-        sums, windows = np.zeros((paragraphs, 1 + paragraphs)), np.zeros(paragraphs)
+    def jobs(index: int) -> Iterator[Job[np.ndarray]]:
         for window in subject.windows(index):
             # Later tokens can't change these rows, so the pass stops short of them.
             length = int(np.searchsorted(window.paragraph_ids, paragraphs))
             inputs = {name: tensor[:, :length] for name, tensor in subject.inputs(window).items()}
-            attention = probe([], **inputs)[0].cpu().double().numpy()
+            yield Job(window.paragraph_ids[:length], inputs)
+
+    def measure(index: int, totals: Arrays) -> Arrays:
+        record = {"sums": np.zeros((paragraphs, 1 + paragraphs)), "windows": np.zeros(paragraphs)}
+        for job, attention in attend(index):
             # [T, 1 + paragraphs]: the first token is a group of its own, and no query.
-            groups = np.eye(1 + paragraphs)[np.r_[0, 1 + window.paragraph_ids[1:length]]]
-            queries = groups[:, 1:].sum(0)
-            sums += groups[:, 1:].T @ attention @ groups / np.maximum(queries, 1)[:, None]
-            windows += queries > 0
-        return {"sums": sums, "windows": windows}
+            groups = np.eye(1 + paragraphs)[np.r_[0, 1 + job.item[1:]]]
+            queries, weights = groups[:, 1:].sum(0), summable(attention).double()
+            means, sums = (
+                torch.as_tensor(part, device=weights.device)
+                for part in (groups[:, 1:] / np.maximum(queries, 1), groups)
+            )
+            add_on_device(record, "sums", means.T @ weights @ sums)
+            record["windows"] += queries > 0
+        return record
 
     with probing(subject.model) as probe:
+        attend = Lookahead(probe, jobs, subject.upcoming)
         records = list(subject.sweep(f"pooled-{paragraphs}", measure).documents.values())
     windows = np.stack([record["windows"] for record in records])
     documents = (windows > 0).sum(0)

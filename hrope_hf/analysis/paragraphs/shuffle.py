@@ -7,8 +7,10 @@ from typing import Unpack
 import numpy as np
 
 from hrope_hf.analysis.probes.attention import probing
+from hrope_hf.analysis.probes.batches import Job, Lookahead
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.passages import Passage, read_passages
+from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
@@ -92,23 +94,29 @@ def _measure(subject: Subject, group_by: Sequence[Labels], permutations: int) ->
 
 
 def _sweep(subject: Subject, sources: Sequence[str], permutations: int) -> Sweep:
-    def measure(index: int, totals: pairs.Arrays) -> pairs.Arrays:
-        documents: dict[str, pairs.Arrays] = {}
-        counts = np.zeros(2, np.int64)
+    def jobs(index: int) -> Iterator[Job[tuple[Window, list[int], bool]]]:
         # Seeded by the document, so that models which share a tokenizer see the same orders.
         generator = np.random.default_rng(subject.seed_of(index))
         for passage in read_passages(subject, index):
             orders = list(draw_orders(passage, permutations, generator))
-            counts += [1, len(orders[0][_movable(passage)]) > 1]
             # The true order is rewritten like the rest, so that nothing but the order differs.
             for order in dict.fromkeys(orders):
                 window = passage.permuted(order).tokenize(subject)[0]
-                y = pairs.take_log(probe(**subject.inputs(window))[0].cpu().numpy())
-                for source in sources:
-                    labels = paragraph_labels(subject, window, source)
-                    for number in (number for number, drawn in enumerate(orders) if drawn == order):
-                        document = documents.setdefault(f"{source}/{number}/", {})
-                        pairs.add_window(document, y, labels, subject.settings.max_displacement)
+                numbers = [number for number, drawn in enumerate(orders) if drawn == order]
+                yield Job((window, numbers, len(order[_movable(passage)]) > 1), subject.inputs(window))
+
+    def measure(index: int, totals: pairs.Arrays) -> pairs.Arrays:
+        documents: dict[str, pairs.Arrays] = {}
+        counts = np.zeros(2, np.int64)
+        for job, attention in attend(index):
+            (window, numbers, can_move), y = job.item, attention.log_()
+            if 0 in numbers:
+                counts += [1, can_move]
+            for source in sources:
+                labels = paragraph_labels(subject, window, source)
+                for number in numbers:
+                    document = documents.setdefault(f"{source}/{number}/", {})
+                    pairs.add_window(document, y, labels, subject.settings.max_displacement)
         totals["windows"] = pairs.add_padded(totals.get("windows"), counts)
         record: pairs.Arrays = {}
         for prefix, document in documents.items():
@@ -116,6 +124,7 @@ def _sweep(subject: Subject, sources: Sequence[str], permutations: int) -> Sweep
         return record
 
     with probing(subject.model) as probe, in_float32(subject.model):
+        attend = Lookahead(probe, jobs, subject.upcoming)
         return subject.sweep(f"shuffle-{permutations}-by-{'-'.join(sources)}", measure)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Unpack
 
@@ -11,6 +11,7 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from hrope_hf.analysis.probes.attention import AttentionProbe, probing
+from hrope_hf.analysis.probes.batches import Job, run_edits
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.passages import Passage, read_passages
 from hrope_hf.analysis.subject.sampling import Window
@@ -22,7 +23,7 @@ from hrope_hf.model.segmenter_offsets import first_visible
 from hrope_hf.results.effects import EditResult
 from hrope_hf.results.pairs import Arrays
 
-from .edits import edit_result, measure_rounding
+from .edits import edit_result, mean_change, measure_rounding
 from .sites import SKIP_CAUSES, Site, find_sites
 
 # "unchanged": the edit alters no token. "unaligned": no measured pair of tokens survives it.
@@ -154,34 +155,31 @@ def _align(site: Site, before: dict[TokenKey, int], after: dict[TokenKey, int]) 
 
 def _effects(
     subject: Subject, probe: AttentionProbe, window: Window, rewrites: list[_Rewrite]
-) -> Iterator[tuple[str, float]]:
+) -> Iterable[tuple[str, float]]:
     """Each rewrite's mean change in log attention; NaN if no pair has attention both times.
 
-    As in `edits.site_effects`, the unedited pass fills a cache, and the edits work backwards through it.
+    As in `edits.site_effects`, the unedited pass fills a cache, and an edit runs from where it differs.
     """
     if not rewrites:
-        return
+        return []
     cache = DynamicCache() if can_reuse_prefix(subject.backbone) else None
-
-    def run(inputs: dict[str, torch.Tensor], start: int, stop: int) -> torch.Tensor:
-        extra = {}
-        if cache is not None:
-            cache.crop(start - cache.get_seq_length())
-            extra = {"cache": cache, "use_cache": True}
-        return probe(**{name: tensor[:, start:stop] for name, tensor in inputs.items()}, **extra)[0].cpu()
-
-    original = subject.inputs(window)
-    unedited = run(original, 0, max(int(rewrite.queries[0, -1]) for rewrite in rewrites) + 1)
-    planned = []
+    original, stop = subject.inputs(window), max(int(rewrite.queries[0, -1]) for rewrite in rewrites) + 1
+    extra = {} if cache is None else {"cache": cache, "use_cache": True}
+    unedited = probe(**{name: tensor[:, :stop] for name, tensor in original.items()}, **extra)[0]
+    jobs = []
     for rewrite in rewrites:
         inputs = subject.inputs(rewrite.window)
-        shared = min(_shared_length(original, inputs), *rewrite.queries[:, 0].tolist())
-        planned.append((0 if cache is None else shared, inputs, rewrite))
-    for start, inputs, rewrite in sorted(planned, key=lambda plan: -plan[0]):
-        (old_queries, new_queries), (old_keys, new_keys) = rewrite.queries, rewrite.keys
-        edited = run(inputs, start, int(new_queries[-1]) + 1)
-        change = edited[new_queries - start][:, new_keys].log() - unedited[old_queries][:, old_keys].log()
-        yield rewrite.edit, change[change.isfinite()].double().mean().item()
+        start = 0 if cache is None else min(_shared_length(original, inputs), *rewrite.queries[:, 0].tolist())
+        tail = {name: tensor[:, start : rewrite.queries[1, -1] + 1] for name, tensor in inputs.items()}
+        jobs.append(Job(rewrite, tail, start=start))
+    edits, effects = [], []
+    for job, edited in run_edits(probe, cache, jobs):
+        (old_queries, new_queries), (old_keys, new_keys) = job.item.queries, job.item.keys
+        edits.append(job.item.edit)
+        effects.append(
+            mean_change(unedited[old_queries][:, old_keys], edited[new_queries - job.start][:, new_keys])
+        )
+    return zip(edits, torch.stack(effects).tolist(), strict=True)
 
 
 def can_reuse_prefix(backbone: PreTrainedModel) -> bool:

@@ -12,6 +12,7 @@ from scipy import special
 
 from hrope_hf.analysis.probes.layers import require_finite
 from hrope_hf.results.estimates import divide
+from hrope_hf.results.pairs import summable
 
 FLAT, SHARP = 80.0, 100.0  # degrees
 MEASURES = ("final_separation", "layerwise_separation", "curvature_divergence", "angle_gap")
@@ -92,15 +93,17 @@ def null_ratios(lengths: np.ndarray, width: int, draws: int, generator: np.rando
 
 def measure_deflection(a: Sequence[torch.Tensor], b: Sequence[torch.Tensor]) -> dict[str, np.ndarray]:
     """The four `MEASURES` [tokens] between paths, and "by_layer" [N + 1, tokens], their 1 - cos."""
-    first, second = (np.stack([state.cpu().double().numpy() for state in path]) for path in (a, b))
-    angle_gaps = np.abs(measure_shape(a).angles - measure_shape(b).angles)
-    by_layer = _cosine_distance(first, second)
-    measures = (
-        by_layer[-1],
-        np.linalg.norm(first - second, axis=-1).mean(0),
-        defined_mean(_cosine_distance(np.diff(first, axis=0), np.diff(second, axis=0))),
-        defined_mean(angle_gaps),
+    first, second = (summable(torch.stack([*path])).double() for path in (a, b))
+    by_layer, distances, by_step = (
+        table.cpu().numpy()
+        for table in (
+            _cosine_distance(first, second),
+            (first - second).norm(dim=-1),
+            _cosine_distance(first.diff(dim=0), second.diff(dim=0)),
+        )
     )
+    angle_gaps = np.abs(measure_shape(a).angles - measure_shape(b).angles)
+    measures = (by_layer[-1], distances.mean(0), defined_mean(by_step), defined_mean(angle_gaps))
     return {**dict(zip(MEASURES, measures, strict=True)), "by_layer": by_layer}
 
 
@@ -109,9 +112,9 @@ def defined_mean(values: np.ndarray, axis: int = 0) -> np.ndarray:
     return divide(np.nansum(values, axis), (~np.isnan(values)).sum(axis))
 
 
-def _cosine_distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _cosine_distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     # Half the squared distance between unit vectors is 1 - cos, and is exactly zero for equal ones.
-    a, b = (divide(x, np.linalg.norm(x, axis=-1, keepdims=True)) for x in (a, b))
+    a, b = (x / x.norm(dim=-1, keepdim=True) for x in (a, b))
     return ((a - b) ** 2).sum(-1) / 2
 
 

@@ -17,7 +17,8 @@ from hrope_hf.analysis.errors import NotApplicable, no_coordinates
 from hrope_hf.core.live_models import backbone_of, evaluating, input_device
 from hrope_hf.core.types import Fields
 
-from .blocks import ACCELERATOR_QUERIES, Observer, Pass, attend_by_blocks
+from .blocks import ACCELERATOR_QUERIES, Observer, Packing, Pass, attend_by_blocks
+from .fused import attend_fused
 from .layers import Output, find_layers
 
 IMPLEMENTATION = "hrope_probe"
@@ -51,10 +52,19 @@ class AttentionProbe:
         else:
             cleanup.enter_context(self._reading_eager_attention())
 
-    def __call__(self, observers: Sequence[Observer] = (), /, **inputs: Any) -> torch.Tensor:
+    @property
+    def can_pack(self) -> bool:
+        """Whether a token's attention is known to depend on nothing else that its pass holds."""
+        # Some rotary encodings stretch with the length of the pass.
+        rope = str(getattr(self.backbone.config, "rope_parameters", None))
+        return self.is_known and not self.is_eager and "dynamic" not in rope and "longrope" not in rope
+
+    def __call__(
+        self, observers: Sequence[Observer] = (), packing: Packing | None = None, /, **inputs: Any
+    ) -> torch.Tensor:
         """The mean over layers and heads, [batch, queries, keys]. Each observer sees every `Block`."""
         self.check(**inputs)
-        mean, _ = self._run(observers, inputs)
+        mean, _ = self._run(observers, inputs, packing)
         if mean is None:
             raise NotApplicable(
                 f"{type(self.backbone).__name__} shows no attention weights. "
@@ -121,9 +131,11 @@ class AttentionProbe:
             return f"on {length} tokens it differs from the model's own attention by {worst:.2%}"
         return None
 
-    def _run(self, observers: Sequence[Observer], inputs: Fields) -> tuple[torch.Tensor | None, torch.Tensor]:
+    def _run(
+        self, observers: Sequence[Observer], inputs: Fields, packing: Packing | None = None
+    ) -> tuple[torch.Tensor | None, torch.Tensor]:
         """The mean attention, if any was seen, and the last hidden states."""
-        current = Pass(observers, _length(inputs))
+        current = Pass(observers, _length(inputs), packing)
         token = _CURRENT.set(current)
         try:
             extra = {"output_attentions": True} if self.is_eager else {}
@@ -199,7 +211,9 @@ def _attend(
     current.open_layer(query, key.shape[2])
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
     extras = (attention_mask, softcap, s_aux, position_bias)
-    return attend_by_blocks(current, query, key, value, scaling, *extras), None
+    is_plain = all(extra is None for extra in extras)
+    output = attend_fused(current, query, key, value, scaling) if is_plain else None
+    return attend_by_blocks(current, query, key, value, scaling, *extras) if output is None else output, None
 
 
 def _make_mask(**arguments: Any) -> torch.Tensor | None:
@@ -208,6 +222,11 @@ def _make_mask(**arguments: Any) -> torch.Tensor | None:
         "kv_offset", 0
     ):
         raise ValueError("The attention probe can't read a static cache. Use a DynamicCache, or none.")
+    if (current := _CURRENT.get()) and (packing := current.packing):
+        # The model's own rule, such as a sliding window, applies to the tokens' true positions.
+        places, zero = packing.places, packing.places.new_zeros(())
+        allowed = arguments["mask_function"](zero, zero, places[-len(packing.visible) :, None], places)
+        return (allowed & packing.visible)[None, None]
     padding = arguments.get("attention_mask")
     if arguments.get("mask_function") is causal_mask_function and (padding is None or padding.all()):
         return None

@@ -9,6 +9,8 @@ from hrope_hf.analysis.errors import NotApplicable
 
 # On a CPU a block's scores should stay in cache. An accelerator prefers few, large kernels.
 CPU_QUERIES = 64
+# Past so many keys a CPU takes a few heads at a time, and twice the queries, to read the keys less often.
+LONG, FEW_HEADS = 4096, 3
 ACCELERATOR_QUERIES = 512
 
 
@@ -48,11 +50,21 @@ class Block:
 Observer = Callable[[Block], None]
 
 
+@dataclass(frozen=True)
+class Packing:
+    """Several continuations of a cached sequence, which one pass reads end to end."""
+
+    places: torch.Tensor  # int64 [keys]: each token's position in its own continuation's sequence
+    visible: torch.Tensor  # bool [queries, keys]: whether the key is in the query's sequence
+
+
 class Pass:
     """The running sum over layers and heads of one forward pass. `tokens` is None after a cached prefix."""
 
-    def __init__(self, observers: Sequence[Observer] = (), tokens: int | None = None) -> None:
-        self.observers, self.tokens = observers, tokens
+    def __init__(
+        self, observers: Sequence[Observer] = (), tokens: int | None = None, packing: Packing | None = None
+    ) -> None:
+        self.observers, self.tokens, self.packing = observers, tokens, packing
         self.entered: int | None = None  # the layer that is running, where the model's layers can be found
         self.layer, self.heads = -1, 0
         self.total = torch.empty(0)
@@ -81,15 +93,17 @@ class Pass:
     def add(self, weights: torch.Tensor, scores: torch.Tensor | None) -> None:
         queries, stop = weights.shape[-2:]
         row = stop - queries - (self.total.shape[2] - self.total.shape[1])
-        self.total[:, row : row + queries, :stop] += weights.sum(1).to(self.total.device)
+        total = self.total[:, row : row + queries, :stop]
+        for part in weights.unbind(1) if weights.shape[1] <= FEW_HEADS else [weights.sum(1)]:
+            total += part.to(total.device)
         for observer in self.observers:
             observer(Block(self.layer, stop - queries, weights, scores))
 
-    def buffers(self, like: torch.Tensor, size: int) -> torch.Tensor:
-        """Room for a block's scores and weights, [2, size]. Fresh memory for each block is slow."""
-        if self.scratch.shape[-1] < size or self.scratch.device != like.device:
-            self.scratch = like.new_empty(2, size)
-        return self.scratch
+    def buffers(self, like: torch.Tensor, count: int, size: int) -> torch.Tensor:
+        """Room for a block's scores and weights, [count, size]. Fresh memory for each block is slow."""
+        if len(self.scratch) < count or self.scratch.shape[1] < size or self.scratch.device != like.device:
+            self.scratch = like.new_empty(count, size)
+        return self.scratch[:count]
 
 
 def attend_by_blocks(
@@ -105,6 +119,13 @@ def attend_by_blocks(
 ) -> torch.Tensor:
     """query [batch, heads, Q, dim], and key and value [batch, groups, S, dim], to [batch, Q, heads, dim]."""
     (batch, heads, queries, _), (_, groups, keys, _) = query.shape, key.shape
+    shared = heads // groups
+    step = -(-FEW_HEADS // shared)
+    is_divisible = not current.observers and all(part is None for part in (mask, sinks, position_bias))
+    if query.is_cpu and keys > LONG and groups > step and is_divisible:
+        parts = zip(query.split(step * shared, 1), key.split(step, 1), value.split(step, 1), strict=True)
+        return torch.cat([attend_by_blocks(current, *part, scaling, softcap=softcap) for part in parts], 2)
+
     output = value.new_empty(batch, queries, heads, value.shape[-1])
     wide = torch.promote_types(query.dtype, torch.float32)
     query = query.to(wide) * scaling
@@ -112,14 +133,18 @@ def attend_by_blocks(
     key = key.to(wide).flatten(0, 1).contiguous().mT
     value = value.to(wide).flatten(0, 1).contiguous()
 
-    size = min(queries, CPU_QUERIES if query.is_cpu else ACCELERATOR_QUERIES)
+    size = min(queries, CPU_QUERIES * (1 + (keys > LONG)) if query.is_cpu else ACCELERATOR_QUERIES)
     future = query.new_full((size, size), -torch.inf).triu(1)
-    buffers = current.buffers(query, batch * heads * size * keys)
+    # The weights overwrite the scores, unless those are still needed.
+    buffers = current.buffers(
+        query, 2 if current.observers or sinks is not None else 1, batch * heads * size * keys
+    )
     for first in range(0, queries, size):
         count = min(size, queries - first)
         rows, stop = slice(first, first + count), keys - queries + first + count
-        scores, weights = buffers[:, : batch * heads * count * stop].unflatten(1, (batch, heads, count, stop))
-        grouped = (batch * groups, heads // groups * count, -1)
+        room = buffers[:, : batch * heads * count * stop].unflatten(1, (batch, heads, count, stop))
+        scores, weights = room[0], room[-1]
+        grouped = (batch * groups, shared * count, -1)
         torch.bmm(query[:, :, rows].reshape(grouped), key[..., :stop], out=scores.view(grouped))
         if softcap is not None:
             scores.div_(softcap).tanh_().mul_(softcap)
@@ -128,8 +153,6 @@ def attend_by_blocks(
         if mask is not None:
             _apply_mask(scores, mask[..., rows, :stop])
         scores[..., -count:] += future[:count, :count]
-        if not current.observers and sinks is None:
-            weights = scores
         torch.softmax(scores, -1, out=weights)
         if sinks is not None:
             # A learned sink joins the softmax, and its share goes to no token.
@@ -153,4 +176,5 @@ def _apply_mask(scores: torch.Tensor, mask: torch.Tensor) -> None:
     own = mask.shape[-1] - mask.shape[-2]
     sees_a_key = (~blocked).tril_(own).any(-1)
     blocked.diagonal(own, -2, -1).logical_and_(sees_a_key)
-    scores.masked_fill_(blocked, -torch.inf)
+    # Adding is several times quicker than filling every head under the mask.
+    scores += torch.where(blocked, -torch.inf, 0.0)

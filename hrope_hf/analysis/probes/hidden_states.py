@@ -141,7 +141,8 @@ class Tracer:
 
 def _scaled(branch: torch.Tensor, layer: nn.Module) -> torch.Tensor:
     """Granite scales a branch before it adds it."""
-    return branch.mul_(layer.residual_multiplier) if hasattr(layer, "residual_multiplier") else branch
+    scale = getattr(layer, "residual_multiplier", None)
+    return branch if scale is None else branch.mul_(scale)
 
 
 def _is_sum(total: torch.Tensor, *parts: torch.Tensor) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from hrope_hf.analysis.probes.attention import probing
 from hrope_hf.analysis.probes.blocks import Block
-from hrope_hf.analysis.probes.layers import find_layers, require_finite, require_one_stack
+from hrope_hf.analysis.probes.layers import find_layers, require_one_stack
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.encoder_windows import any_windows, ordinary_tokens
 from hrope_hf.analysis.subject.settings import Options
@@ -18,7 +18,7 @@ from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.estimates import HeadMap, listed, map_mean
-from hrope_hf.results.pairs import Arrays, add_padded
+from hrope_hf.results.pairs import Arrays, add_on_device, add_padded
 
 from .waves import band_shares, power_spectrum, spectral_entropy
 
@@ -65,11 +65,12 @@ def spectrum(
 class _Profiles:
     """An observer that sums one window's attention by layer, head and distance, from -reach to reach."""
 
-    def __init__(self, kept: np.ndarray, reach: int) -> None:
+    def __init__(self, kept: np.ndarray, reach: int, device: torch.device) -> None:
         keys = np.arange(len(kept))[:, None] - np.arange(-reach, reach + 1)
         inside = keys.clip(0, len(kept) - 1)
-        self.keys = torch.from_numpy(inside)  # [T, distances]
-        self.counted = torch.from_numpy((keys == inside) & kept[inside] & kept[:, None])
+        self.keys = torch.as_tensor(inside, device=device)  # [T, distances]
+        counted = (keys == inside) & kept[inside] & kept[:, None]
+        self.counted, self.counts = torch.as_tensor(counted, device=device), counted.sum(0)
         self.sums: dict[int, torch.Tensor] = {}
 
     def __call__(self, block: Block) -> None:
@@ -91,16 +92,15 @@ def measure_spectrum(subject: Subject, *, max_distance: int = MAX_DISTANCE) -> S
 
     def measure(index: int, totals: Arrays) -> Arrays:
         for window in any_windows(subject, index):
-            profiles = _Profiles(ordinary_tokens(subject, window), reach)
+            profiles = _Profiles(ordinary_tokens(subject, window), reach, subject.device)
             probe([profiles], **subject.inputs(window))
             # A layer that doesn't attend keeps its place, with no power.
-            heads = max(len(found) for found in profiles.sums.values())
-            sums = torch.zeros(max(layers, max(profiles.sums) + 1), heads, 2 * reach + 1, dtype=torch.float64)
+            count, heads = max(layers, max(profiles.sums) + 1), max(map(len, profiles.sums.values()))
+            sums = profiles.sums[max(profiles.sums)].new_zeros(count, heads, 2 * reach + 1)
             for layer, found in profiles.sums.items():
                 sums[layer, : len(found)] = found
-            require_finite(sums)
-            totals["sums"] = add_padded(totals.get("sums"), sums.numpy())
-            totals["counts"] = add_padded(totals.get("counts"), profiles.counted.sum(0).numpy())
+            add_on_device(totals, "sums", sums)
+            totals["counts"] = add_padded(totals.get("counts"), profiles.counts)
         return {}
 
     with probing(subject.model, causal=subject.is_causal) as probe:

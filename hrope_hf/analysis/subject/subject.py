@@ -69,7 +69,7 @@ class Subject:
     def backbone(self) -> PreTrainedModel:
         return backbone_of(self.model)
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         """Where the model's inputs go."""
         return input_device(self.model)
@@ -213,6 +213,7 @@ class Subject:
         """Call `measure(index, totals)` for each document, with progress, resuming and several processes.
 
         `measure` returns that document's arrays, and may add to the pooled `totals` with `pairs.add_padded`.
+        Either may hold sums from `pairs.add_on_device`.
         `name` is a file name, and must differ wherever an option outside `Settings` changes the arrays.
         """
         settings = self.settings
@@ -224,6 +225,10 @@ class Subject:
             progress=settings.progress,
             distributed=settings.distributed,
         )
+
+    def upcoming(self, index: int) -> range:
+        """The documents that this process's sweep will measure, from `index` on."""
+        return range(index, len(self.keys), processes(self.settings.distributed)[1])
 
     def bootstrap(self, sweep: Sweep) -> Bootstrap:
         """For the means of what `tally` left in each document's arrays."""

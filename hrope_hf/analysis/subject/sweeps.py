@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from hrope_hf.core.processes import processes
 from hrope_hf.core.safe_writes import write_atomically
-from hrope_hf.results.pairs import Arrays, add_padded
+from hrope_hf.results.pairs import Arrays, add_padded, on_host
 
 # The work between two saves lasts at least this many times as long as a save.
 WORK_PER_SAVE = 30
@@ -101,12 +101,15 @@ def run_sweep(
     ) as indices:
         for index in indices:
             record = measure(index, sweep.totals)
-            sweep.documents[keys[index]] = {part: shelf.keep(array) for part, array in record.items()}
+            sweep.documents[keys[index]] = {
+                part: shelf.keep(array) for part, array in on_host(record).items()
+            }
             # Only between documents, when the totals and the documents agree.
             if path and (time.monotonic() >= next_save or index == pending[-1]):
                 started = time.monotonic()
                 _save(sweep, path)
                 next_save = time.monotonic() + WORK_PER_SAVE * (time.monotonic() - started)
+    sweep.totals = on_host(sweep.totals)
     if count > 1:
         sweep = _join(gather_object([sweep]))
     return Sweep({key: sweep.documents[key] for key in keys}, sweep.totals)
@@ -122,7 +125,7 @@ def _join(parts: Sequence[Sweep]) -> Sweep:
 
 
 def _save(sweep: Sweep, path: Path) -> None:
-    arrays = {"keys": np.array(list(sweep.documents), np.int64), **prefixed("totals/", sweep.totals)}
+    arrays = {"keys": np.array(list(sweep.documents), np.int64), **prefixed("totals/", on_host(sweep.totals))}
     for key, document in sweep.documents.items():
         arrays |= prefixed(f"{key}/", document)
     contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}

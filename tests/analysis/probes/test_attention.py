@@ -5,6 +5,7 @@ from support import tiny_model
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache
 
 from hrope_hf.analysis import mean_attention
+from hrope_hf.analysis.probes import blocks
 from hrope_hf.analysis.probes.attention import probing
 
 SHAPE = {
@@ -79,6 +80,16 @@ def test_observers_see_every_head(family):
     with probing(model) as probe:
         probe([observe], input_ids=TOKENS)
     torch.testing.assert_close(logs.exp(), eager_attention(model, input_ids=TOKENS), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("groups", [2, 4, 8])
+def test_a_long_window_goes_a_few_heads_at_a_time(monkeypatch, groups):
+    monkeypatch.setattr(blocks, "LONG", 100)
+    monkeypatch.setitem(SHAPE, "num_attention_heads", 8)
+    monkeypatch.setitem(GROUPED, "num_key_value_heads", groups)
+    model = stock("llama")
+    expected = eager_attention(model, input_ids=TOKENS).mean((0, 2))
+    torch.testing.assert_close(mean_attention(model, input_ids=TOKENS), expected)
 
 
 def test_a_sharp_heads_logs_do_not_underflow():

@@ -19,7 +19,7 @@ from hrope_hf.analysis.subject.subject import open_subject
 from hrope_hf.training.starting_point import train_bpe
 
 CORPUS = [varied_prose(seed, words=80) for seed in range(12)]
-QUICK = {"context": 200, "draws": 20, "progress": False, "max_displacement": 2}
+QUICK = {"context": 200, "draws": 20, "progress": False, "max_displacement": 2, "device": "cpu"}
 SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
