@@ -10,6 +10,10 @@ paragraph at a time and its language. The tokenizers are given whole documents.
 A step is placed at the first visible character of the token that takes it. The byte pieces of a character
 share its offset, so a step on any of them is placed at that character. The "first piece" score is stricter:
 a step on a later piece counts as both a miss and a false boundary.
+
+    python benchmarks/segmenter_quality.py --markdown
+
+compares the `markdown` rules with markdown-it-py, on the Markdown READMEs of the installed packages.
 """
 
 import argparse
@@ -19,14 +23,16 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
 
 from hrope_hf import HRopeTokenizer
-from hrope_hf.model.segmenter_offsets import token_spans
+from hrope_hf.model.segmenter import PARAGRAPH
+from hrope_hf.model.segmenter_offsets import first_visible, token_spans
 
 BYTE_FALLBACK = "T5 pieces with byte fallback"
 TOKENIZERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", BYTE_FALLBACK]
@@ -99,15 +105,93 @@ def score(find: Callable[[dict, str], set[float]], documents: list[dict], langua
     return f"{2 * right / (found + wanted):.3f} ({right / max(found, 1):.3f}, {right / wanted:.3f})"
 
 
+def installed_readmes() -> dict[str, str]:
+    """The descriptions that installed packages declare as Markdown, by package, without repeats."""
+    texts = {
+        package.metadata.json.get("description", ""): package.name
+        for package in importlib.metadata.distributions()
+        if "markdown" in package.metadata.get("Description-Content-Type", "")
+    }
+    return {name: text for text, name in texts.items() if text.strip()}
+
+
+def by_parser(text: str) -> dict[str, set[int]]:
+    """Lines by what CommonMark with tables makes of them, as offsets of their first visible characters."""
+    from markdown_it import MarkdownIt
+
+    lines = text.split("\n")
+    offsets = accumulate((len(line) + 1 for line in lines), initial=0)
+    starts = {
+        number: offset + len(line) - len(line.lstrip())
+        for number, (line, offset) in enumerate(zip(lines, offsets, strict=False))
+        if line.strip()
+    }
+    blocks = [block for block in MarkdownIt("commonmark").enable("table").parse(text) if block.map]
+    code = {
+        line for block in blocks if block.type == "fence" for line in range(block.map[0] + 1, block.map[1])
+    }
+    headings = {block.map[0] for block in blocks if block.type == "heading_open"}
+    found = {
+        "paragraph starts": headings | ({line for line in starts if line - 1 not in starts} - code),
+        "lines of fenced code": code,
+        "list items and table rows": {b.map[0] for b in blocks if b.type in ("list_item_open", "tr_open")},
+    }
+    return {name: {starts[line] for line in found[name] & starts.keys() - {min(starts)}} for name in found}
+
+
+def by_rules(tokenizer: HRopeTokenizer, text: str) -> dict[str, set[int]]:
+    """The same from the tables. A line is fenced code if a blank line before it would open no paragraph."""
+    segmenter, encoded = tokenizer.get_segmenter(), tokenizer(text, add_special_tokens=False, verbose=False)
+    places = first_visible(text, token_spans(text, encoded.encodings[0]))
+    (steps,), (states,) = segmenter.scan([encoded.input_ids])
+    visible = np.flatnonzero(places >= 0).tolist()
+    firsts = np.array([b for a, b in pairwise(visible) if "\n" in text[places[a] : places[b]]], dtype=int)
+    blank_line = np.tile(tokenizer.encode("\n\nx", add_special_tokens=False), (len(firsts), 1))
+    opens = segmenter.scan(blank_line, state=states[firsts - 1])[0].max(axis=1) == PARAGRAPH
+    found = {
+        "paragraph starts": steps == PARAGRAPH,
+        "lines of fenced code": firsts[~opens],
+        "list items and table rows": steps > 0,
+    }
+    return {name: set(places[tokens].tolist()) for name, tokens in found.items()}
+
+
+def markdown_agreement(tokenizer: HRopeTokenizer, texts: Iterable[str]) -> dict[str, np.ndarray]:
+    """Count the places that both find, that the rules find, and that the parser finds."""
+    counts: dict[str, np.ndarray] = {}
+    for text in texts:
+        found = by_rules(tokenizer, text)
+        for name, wanted in by_parser(text).items():
+            row = len(found[name] & wanted), len(found[name]), len(wanted)
+            counts[name] = counts.get(name, 0) + np.array(row)
+    return counts
+
+
+def print_markdown_agreement(name: str) -> None:
+    readmes = installed_readmes()
+    print(f"| {len(readmes)} READMEs | By the parser | Found by the rules | Found only by the rules |")
+    print("|---|---|---|---|")
+    counts = markdown_agreement(HRopeTokenizer.wrap(name, "markdown"), readmes.values())
+    for kind, (both, found, wanted) in counts.items():
+        extra = "" if kind.startswith("list") else found - both  # any sentence would count there
+        print(f"| {kind} | {wanted:,} | {both:,} ({both / wanted:.2%}) | {extra} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--markdown", action="store_true", help="through the first of --tokenizers")
     parser.add_argument("--tokenizers", nargs="+", default=TOKENIZERS)
     parser.add_argument("--max-documents", type=int, help="from each file, for a quick check")
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
     os.environ["RAYON_NUM_THREADS"] = str(args.threads)
 
+    if args.markdown:
+        print_markdown_agreement(args.tokenizers[0])
+        return
+    if args.folder is None:
+        parser.error("give a folder, or --markdown")
     sets = {}
     for path in sorted(args.folder.glob("*.jsonl.gz")):
         with gzip.open(path, "rt", encoding="utf-8") as lines:

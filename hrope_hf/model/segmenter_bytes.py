@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, reduce
+from typing import TypeAlias
 
 import numpy as np
 
@@ -31,6 +32,8 @@ TOKEN_END, BEGIN, CLOSE, OPEN = 256, 257, 258, 259
 # quote, so they are taken for the punctuation.
 _GUESSES = {b"\xe2": CLOSE_QUOTE, b"\xe2\x80": QUOTE, b"\xe3": CLOSE_QUOTE, b"\xe3\x80": CLOSE_QUOTE}
 _GUESSES |= {b"\xef": CLOSE_QUOTE}
+
+Row: TypeAlias = tuple[np.ndarray, np.ndarray]  # one state's next states and steps
 
 _LANDMARKS = (START, CLOSED, OPENED, OPENED_LINE, MID_WORD)
 _START, _CLOSED, _OPENED, _OPENED_LINE, _MID_WORD = range(len(_LANDMARKS))
@@ -198,8 +201,8 @@ def read_characters(rules: Rules) -> ByteMachine:
     return _smallest(table[..., 0], table[..., 1])
 
 
-def explore(moves: Callable[[int], tuple[np.ndarray, np.ndarray]]) -> ByteMachine:
-    """Return the smallest machine that starts in state 0. `moves` gives a state's next states and steps."""
+def explore(moves: Callable[[int], Row]) -> ByteMachine:
+    """Return the smallest machine that starts in state 0. `moves` gives any state's row."""
     order, rows = [0], {}
     for state in order:  # grows as it goes
         if state not in rows:

@@ -34,9 +34,9 @@ def spell_control_tokens(tokenizer: TokenizersBackend, markers: Sequence[str] = 
         if not (ids := marker_ids(tokenizer, marker)):
             raise ValueError(
                 f"The paragraph marker {marker!r} is not one token of the vocabulary. Choose one that is, or "
-                f"add it before wrapping: tokenizer.add_tokens([{marker!r}], special_tokens=True). A "
-                "pretrained model then needs model.resize_token_embeddings(len(tokenizer)) and fine-tuning. "
-                "`hrope train` does all of this by itself."
+                f"add it before wrapping: tokenizer.add_tokens([{marker!r}]). A pretrained "
+                "model then needs a trained embedding for it: `hrope train --paragraph-markers` adds the "
+                "token and trains it, also with --from a converted checkpoint."
             )
         spellings |= dict.fromkeys(ids, (OPEN,))
     return spellings

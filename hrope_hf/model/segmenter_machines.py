@@ -1,12 +1,12 @@
-"""The rule sets by name. `turns` and paragraph markers are a layer over another set's byte machine."""
+"""The rule sets by name. `markdown`, `turns` and paragraph markers are layers over a byte machine."""
 
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
 from .segmenter import NONE, PARAGRAPH, SENTENCE
-from .segmenter_bytes import BEGIN, CLOSE, ByteMachine, explore, read_characters
+from .segmenter_bytes import BEGIN, CLOSE, ByteMachine, Row, explore, read_characters
+from .segmenter_markdown import with_markdown
 from .segmenter_rules import RULES, UNSEEN, Rules
 
 # What the current paragraph holds: nothing yet, something, or a token that closed it.
@@ -27,18 +27,18 @@ def build_machine(rules: Rules, markers: bool = False) -> ByteMachine:
 @cache
 def _build(rules: Rules, markers: bool) -> ByteMachine:
     if markers or rules == "turns":
-        return explore(_between_tokens(_build("prose" if rules == "turns" else rules, False), markers))
-    return read_characters(rules)
+        return _between_tokens(_build("prose" if rules == "turns" else rules, False), markers)
+    return with_markdown(_build("prose", False)) if rules == "markdown" else read_characters(rules)
 
 
-def _between_tokens(text: ByteMachine, markers: bool) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
+def _between_tokens(text: ByteMachine, markers: bool) -> ByteMachine:
     """Leave paragraphs to CLOSE and OPEN: where `text` would end one, a sentence ends.
 
     A state is 3 × the state of `text` + what the paragraph holds.
     """
     closed = 3 * text.after([*b"a", CLOSE]) + _CLOSED
 
-    def moves(code: int) -> tuple[np.ndarray, np.ndarray]:
+    def moves(code: int) -> Row:
         state, holds = divmod(code, 3)
         steps = text.steps[state]
         after = 3 * text.transitions[state] + np.where(steps == UNSEEN, holds, _FILLED)
@@ -51,4 +51,4 @@ def _between_tokens(text: ByteMachine, markers: bool) -> Callable[[int], tuple[n
             return np.append(after, _FILLED), np.append(steps, NONE if holds == _EMPTY else PARAGRAPH)
         return after, steps
 
-    return moves
+    return explore(moves)

@@ -42,7 +42,7 @@ from .segmenter_alphabet import (
 )
 from .segmenter_words import ABBREVIATIONS, BEFORE_ORDINALS, PREFIXES, TITLES
 
-Rules: TypeAlias = Literal["prose", "lines", "code", "turns"]
+Rules: TypeAlias = Literal["prose", "lines", "code", "markdown", "turns"]
 RULES: tuple[Rules, ...] = get_args(Rules)
 
 # In place of a step: the character can't be seen, so it doesn't decide its token's ids.
