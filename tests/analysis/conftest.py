@@ -11,6 +11,7 @@ _FAMILIES = {
     "distilbert": {"hidden_dim": 48},
     "albert": {"intermediate_size": 48, "embedding_size": 8},
     "gpt2": {},
+    "openai-gpt": {},
     "bloom": {},
     "falcon": {},
     "gptj": {"rotary_dim": 8},

@@ -114,7 +114,7 @@ def test_a_fused_projections_layout_is_found_from_the_logits(stock, multi_query)
 def test_a_metric_is_given_only_where_it_makes_the_logits(stock, dtype):
     with pytest.raises(ValueError, match="are not the logits"):
         analysis.effective_metric(stock("hunyuan_v1_dense").to(dtype))
-    for family in ("bloom", "falcon", "gptj", "gemma2", "bert"):
+    for family in ("bloom", "falcon", "gptj", "gemma2", "bert", "openai-gpt"):
         model = stock(family, initializer_range=0.02).to(dtype)
         assert analysis.effective_metric(model).symmetric_shares[2][1] == pytest.approx(0.5, abs=0.1)
 

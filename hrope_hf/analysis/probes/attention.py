@@ -256,7 +256,8 @@ def _reduce_output(causal: bool, module: nn.Module, args: object, output: Output
     for first in range(0, queries, size):
         last = min(first + size, queries)
         current.add(found[-1][:, :, first:last, : keys - queries + last].to(current.total.dtype), None)
-    return tuple(None if part is found[-1] else part for part in parts)
+    rest = [None if part is found[-1] else part for part in parts]
+    return rest if isinstance(output, list) else tuple(rest)
 
 
 def _length(inputs: Fields) -> int | None:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from hrope_hf.analysis.errors import NotApplicable
 
 # What a forward hook is given.
-Output: TypeAlias = torch.Tensor | tuple
+Output: TypeAlias = torch.Tensor | tuple | list
 
 # What attention and the feed-forward network add to the stream: the output of their last projection.
 ATTENTION_OUTPUTS = (
