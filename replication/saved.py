@@ -25,7 +25,7 @@ from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.core.types import Record
 from hrope_hf.results.curves import curve_sample, documents_at
 from hrope_hf.results.estimates import Estimate
-from hrope_hf.results.intervals import DRAWS, draw_weights
+from hrope_hf.results.intervals import DRAWS, draw_weights, mean_and_interval, simultaneous_band
 from hrope_hf.results.seeds import DocumentResult
 from hrope_hf.results.shuffle import change_sample, shuffle_documents
 
@@ -107,7 +107,28 @@ def load_arm(arm: Arm, root: Path = RESULTS) -> Saved:
     folder = root / arm.name
     if not (folder / DRAWS_FILE).exists():
         raise FileNotFoundError(f"{arm.name} has no saved results. Run it with --only {arm.name}.")
-    return Saved(arm.corpus, load_results(folder), safetensors.load_file(folder / DRAWS_FILE))
+    saved = Saved(arm.corpus, load_results(folder), safetensors.load_file(folder / DRAWS_FILE))
+    if not saved.is_by_text:
+        run = saved.results.runs[0]
+        run.results = {name: _estimated_again(saved, name) for name in run.results}
+    return saved
+
+
+def _estimated_again(arm: Saved, name: str) -> Result:
+    """Version 0.1.0's intervals were too narrow. This works out those that its sums and draws allow."""
+    result = arm[name]
+    if name not in arm.draws:
+        return result.mean_of([result]) if getattr(result, "sums", ()) else result
+    sample, documents = arm.draws[name].astype(np.float64), arm.documents(name)
+    if isinstance(result, ShuffleResult):
+        return replace(result, interval=mean_and_interval(sample, documents=documents)[1])
+    band = simultaneous_band(sample, documents=[documents] * len(result.curve))
+    return replace(
+        result,
+        interval=mean_and_interval(sample.min(2), documents=documents)[1],
+        band=dict(zip(result.curve, band, strict=True)),
+        has_compression=True,  # a result withdraws this by itself, unless its band lies below its floor
+    )
 
 
 def _curve_draws(result: DepthResult, corpus: str) -> np.ndarray:

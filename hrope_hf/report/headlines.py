@@ -35,7 +35,7 @@ def _claim(result: DepthResult) -> str:
         return reason[:1].upper() + reason[1:]
     if not result.has_compression:
         dip = " The curve does have a well's shape at matched distances." if result.has_well else ""
-        return f"No compression is shown: there is no k where the whole band is below zero.{dip}"
+        return f"No compression is shown: at no k is the whole band below both zero and the floor.{dip}"
     shape = {
         True: "and a well at matched distances",
         False: "but no well is shown at matched distances",

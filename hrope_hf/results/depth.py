@@ -62,7 +62,7 @@ class DepthResult(DocumentResult):
     depth_at: int | None = None
     interval: Interval | None = None
     reason: str | None = None
-    has_compression: bool | None = None  # at some k, the curve lies below the floor beyond a band
+    has_compression: bool | None = None  # at some k, the curve is shown to lie below both zero and the floor
     uncertainty: str = DOCUMENTS_ONLY
     seed_depths: tuple[float, ...] = ()
 
@@ -177,15 +177,14 @@ def depth_from_documents(
 
 
 def _against_pooled_floor(result: DepthResult) -> Record:
-    """The claims that stand where the floor is known only as one curve, and not at matched distances."""
-    if result.has_compression and any(
-        high < result.floor[k] - ROUNDING for k, (_, high) in result.band.items() if k in result.floor
-    ):
-        return {}
-    if not result.has_well:
-        return {"has_compression": False}
-    reason = "no compression is shown, and the sums that would set the well against the floor weren't saved"
-    return {"has_compression": False, "has_well": None, "well_reason": reason}
+    """The claims to withdraw where the floor is known only as one curve, and not at matched distances."""
+    points = [(*result.band[k], floor) for k, floor in result.floor.items() if k in result.band]
+    fields: Record = {}
+    if not any(high < min(floor, 0) - ROUNDING for _, high, floor in points):
+        fields["has_compression"] = False
+    if result.has_well and all(low - ROUNDING <= floor <= high + ROUNDING for low, high, floor in points):
+        fields |= {"has_well": False, "well_reason": "the curve can't be told from its floor"}
+    return fields
 
 
 def _with_floor(result: DepthResult, floor: dict[int, float]) -> DepthResult:
@@ -261,7 +260,7 @@ def depth_from_sums(
         interval=depths[options.baseline][1],
         depth_at=ks[curve.argmin()],
         seed_depths=tuple(sample[:, 0].min(1).tolist()),
-        has_compression=any(high < -ROUNDING for _, high in beyond),
+        has_compression=any(max(a[1], b[1]) < -ROUNDING for a, b in zip(band, beyond, strict=True)),
         baseline_depths={name: depth for name, (depth, _) in depths.items()},
         baseline_intervals={name: bounds for name, (_, bounds) in depths.items()},
         **_vertex_fields(ks, sample, deepest),

@@ -49,7 +49,7 @@ class Noise:
         """The figure's variance from documents and from seeds, each with its degrees of freedom."""
         seeds = sum(variance / count for count, variance in self.seeds)
         parts = [(self.document_variance / self.documents, self.documents - 1)]
-        if seeds > 1e-30:
+        if any(variance > 1e-30 for _, variance in self.seeds):
             welch = seeds**2 / sum((variance / count) ** 2 / (count - 1) for count, variance in self.seeds)
             parts.append((seeds, welch))
         return parts
@@ -77,9 +77,12 @@ def draw_weights(documents: int, draws: int, seed: int | Sequence[int]) -> np.nd
 
 
 def effective_documents(sizes: ArrayLike) -> float:
-    """How many equal documents these are worth (Kish), given the weight of each in a mean."""
+    """How many equal documents these are worth, given the weight of each in a mean.
+
+    The variance comes mostly from the heaviest few, so this is below Kish's count, which undercovers.
+    """
     weights = np.asarray(sizes, np.float64)
-    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
+    return float(weights.sum() * (weights**2).sum() / (weights**3).sum()) if weights.any() else 0.0
 
 
 def interval(values: np.ndarray, seeds: Sequence[np.ndarray] = (), *, documents: float) -> Interval:

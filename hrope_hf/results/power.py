@@ -14,6 +14,8 @@ from .intervals import Noise, student
 POWER = 0.8
 MOST = 10**9  # documents or seeds
 _QUANTILES = (np.arange(64) + 0.5) / 64
+# A Latin hypercube over them: [documents or seeds, the present or a further study, points].
+_GRID = np.random.default_rng(0).permuted(np.tile(np.arange(64), (2, 2, 64)), axis=-1)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -39,23 +41,26 @@ class Needed:
         return f"{text}; {self.reason}" if self.reason else text
 
 
-def power(noise: Noise, gap: float) -> float:
-    """How often an interval would exclude zero on the side of a true `gap`.
+def power_curve(noise: Noise, planned: Noise) -> Callable[[float], float]:
+    """How often a study of the `planned` size would show a true gap, for all that `noise` tells.
 
-    The interval's width is itself an estimate, so this is the mean over the widths that might be found.
+    This allows for the error in the present variances, and in those that the planned study would find.
     """
-    squares, total = np.zeros(1), 0.0
-    for variance, freedom in noise.parts():
-        found = variance * special.chdtri(freedom, _QUANTILES) / freedom
-        squares = np.add.outer(squares, student(freedom) ** 2 * found).ravel()
-        total += variance
-    return float(special.ndtr((gap - np.sqrt(squares)) / math.sqrt(total)).mean()) if total else 1.0
+    truth = squares = np.zeros(_GRID.shape[-1])
+    for (_, known), (variance, freedom), (now, later) in zip(
+        noise.parts(), planned.parts(), _GRID, strict=False
+    ):
+        true = variance * (known / special.chdtri(known, _QUANTILES))[now]
+        found = true * (special.chdtri(freedom, _QUANTILES) / freedom)[later]
+        truth, squares = truth + true, squares + student(freedom) ** 2 * found
+    half, error = np.sqrt(squares), np.sqrt(truth) + 1e-30
+    return lambda gap: float(special.ndtr((gap - half) / error).mean())
 
 
 def detectable(noise: Noise) -> float:
-    """The gap that is shown 80% of the time."""
-    half = noise.around(0)[1]
-    return half * optimize.brentq(lambda x: power(noise, x * half) - POWER, 0, 4, xtol=1e-4) if half else 0.0
+    """The gap that another study of the same size would show 80% of the time."""
+    half, power = noise.around(0)[1], power_curve(noise, noise)
+    return half * optimize.brentq(lambda x: power(x * half) - POWER, 0, 10, xtol=1e-6) if half else 0.0
 
 
 def needed(noise: Noise, gap: float, *, documents: int, seeds: int) -> Needed:
@@ -64,7 +69,7 @@ def needed(noise: Noise, gap: float, *, documents: int, seeds: int) -> Needed:
     def shows(size: float, more_documents: int, more_seeds: int) -> bool:
         groups = tuple((max(count, more_seeds), variance) for count, variance in noise.seeds)
         grown = replace(noise, documents=noise.documents * more_documents / documents, seeds=groups)
-        return power(grown, size) >= POWER
+        return power_curve(noise, grown)(size) >= POWER - 1e-6
 
     # Near the least number of seeds that could do, the documents grow without bound. So leave them room.
     enough_seeds = _least(seeds, lambda n: shows(gap, documents, n) or shows(gap / math.sqrt(2), MOST, n))
@@ -82,4 +87,7 @@ def needed(noise: Noise, gap: float, *, documents: int, seeds: int) -> Needed:
 
 
 def _least(start: int, is_enough: Callable[[int], bool]) -> int:
-    return start + bisect_left(range(start, MOST), True, key=is_enough)
+    stop = start
+    while stop < MOST and not is_enough(stop):
+        start, stop = stop + 1, 2 * stop
+    return start + bisect_left(range(start, stop), True, key=is_enough)

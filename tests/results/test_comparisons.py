@@ -176,15 +176,17 @@ def test_a_difference_of_spreads_pairs_the_seeds_within_a_corpus():
     assert result.uncertainty == "documents and paired seeds"
 
 
-def t_test_power(gap, deviation, count):
-    return stats.nct.sf(stats.t.ppf(0.975, count - 1), count - 1, gap / deviation * count**0.5)
+def t_test_power(gap, deviation, count, known):
+    """Of a t test on `count` values, whose deviation was estimated from `known` others."""
+    deviations = deviation * np.sqrt((known - 1) / stats.chi2.ppf(np.arange(0.5, 200) / 200, known - 1))
+    return stats.nct.sf(stats.t.ppf(0.975, count - 1), count - 1, gap / deviations * count**0.5).mean()
 
 
 def test_detectable_and_needed_over_documents_are_those_of_a_t_test():
     gap = compare(level_seeds([0], [0], noise=1), level_seeds([0], [0]), draws=20000)
-    assert t_test_power(gap.detectable, 1, 40) == pytest.approx(0.8, abs=0.02)
+    assert t_test_power(gap.detectable, 1, 40, 40) == pytest.approx(0.8, abs=0.02)
     needed = gap.needed(-0.1)
-    assert t_test_power(0.1, 1, needed.documents) == pytest.approx(0.8, abs=0.02)
+    assert t_test_power(0.1, 1, needed.documents, 40) == pytest.approx(0.8, abs=0.02)
     assert (needed.seeds, needed.limit) == (None, "documents") and "one seed can't tell" in repr(needed)
     assert (gap.needed(1).documents, gap.needed(1).limit) == (40, None)
     assert GapResult.from_dict(gap.to_dict()).needed(0.1) == needed
@@ -195,9 +197,9 @@ def test_detectable_and_needed_over_documents_are_those_of_a_t_test():
 
 def test_where_seeds_are_the_limit_more_documents_are_not_asked_for():
     gap = compare(level_seeds([-0.1, 0, 0.1], range(3), noise=1e-3), level_seeds([0, 0, 0], range(3)))
-    assert t_test_power(gap.detectable, 0.1, 3) == pytest.approx(0.8, abs=0.01)
+    assert t_test_power(gap.detectable, 0.1, 3, 3) == pytest.approx(0.8, abs=0.01)
     needed = gap.needed(0.1)
-    assert t_test_power(0.1, 0.1, needed.seeds - 1) < 0.8 < t_test_power(0.1, 0.1, needed.seeds)
+    assert t_test_power(0.1, 0.1, needed.seeds, 3) == pytest.approx(0.8, abs=0.01)
     assert (needed.documents, needed.limit) == (40, "seeds") and "documents alone" in repr(needed)
 
 

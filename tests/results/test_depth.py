@@ -97,6 +97,18 @@ def test_compression_is_tested_against_the_floor():
     assert real.has_compression and replace(real, floor_sums=()).has_compression
 
 
+def test_a_curve_below_a_positive_floor_is_no_compression_unless_it_is_below_zero():
+    maps = by_position(lambda i, j: 0 * i)
+    result = estimate_depth(
+        ((n, np.tril(np.exp(-0.1 * (ids[:, None] > ids)) / (a + 1e-9)), ids) for n, a, ids in maps), draws=50
+    )
+    assert all(0 < high < result.floor[k] for k, (_, high) in result.band.items() if k == 1)
+    assert (
+        result.has_compression is False
+        and replace(result, floor_sums=(), has_compression=True).has_compression is False
+    )
+
+
 def test_a_well_that_position_alone_digs_is_no_well():
     def maps():
         rng = np.random.default_rng(0)
@@ -108,6 +120,8 @@ def test_a_well_that_position_alone_digs_is_no_well():
     result = estimate_depth(maps(), draws=50)
     assert result.rebound_interval[0] > 0.1
     assert result.has_well is False and "floor" in result.well_reason
+    assert replace(result, floor_sums=(), has_well=True).has_well is False
+    assert replace(estimate_depth(planted_maps(), draws=50), floor_sums=()).has_well
 
 
 def test_copies_of_a_map_count_once_and_ids_have_no_say():

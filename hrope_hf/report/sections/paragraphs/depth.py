@@ -127,8 +127,8 @@ def depth_table(findings: Findings) -> Table:
         "Depth",
         "The depth U* is the curve's lowest point, with a 95% interval; more negative is deeper. The "
         "lowest of several noisy points is biased downward, so there is compression only where the band "
-        "lies below zero, and a well only where the first check below finds a rebound. An interval over "
-        "documents only doesn't cover what another training seed would change.",
+        "lies below zero and the floor, and a well only where the first check below finds a rebound. An "
+        "interval over documents only doesn't cover what another training seed would change.",
         ["Corpus", "Model", "Labels", "Depth", "At k", "Compression", "Well", "Documents", "Interval over"],
         rows,
     )
