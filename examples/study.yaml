@@ -22,7 +22,8 @@ top_frequencies: null           # such as [1, 0.5, 0.25], to sweep the paragraph
 # Reading
 encoding: null  # detected
 text_column: null
-rules: null                     # prose, lines or code; by default chosen for each corpus
+rules: null                     # prose, lines, code, markdown or turns; by default chosen for each corpus
+paragraph_markers: null         # tokens that each open a paragraph, such as ["<doc>"]
 
 # Training, alike for all runs
 num_hidden_layers: 4

@@ -33,6 +33,7 @@ from .data import (
     measure_density,
 )
 from .data.options import SourceOptions
+from .data.rule_choice import rules_of
 from .data.sources import Source
 from .results.results_file import RESULTS_FILE
 from .study.analyses import AnalysesConfig, Selection
@@ -158,20 +159,20 @@ def _inspect(
         ) as subject:
             if not contexts and subject.is_causal and processes()[0] == 0:
                 density = measure_density(iter_windows(subject.documents, subject.tokenizer, subject.context))
-                print(describe_corpus(subject.documents, subject.tokenizer.rules, density), flush=True)
+                print(describe_corpus(subject.documents, rules_of(subject.tokenizer), density), flush=True)
             if "depth" in config.analyses and subject.is_causal:
                 subject.require_paragraphs()
             contexts.append(subject.context)
             is_hrope.append(subject.is_hrope)
             if subject.is_causal:
-                rules[name] = subject.tokenizer.rules
+                rules[name] = rules_of(subject.tokenizer)
             hashes[f"the checkpoint {name!r}"] = model_hash(subject.model)
         del subject  # or two models would be in memory at once
     if len(set(rules.values())) > 1:
         found = ", ".join(f"{name}: {value}" for name, value in rules.items())
         raise ValueError(
             f"The checkpoints would divide the text by different rules ({found}), so their depths couldn't "
-            "be compared. Choose one set with --rules."
+            "be compared. Choose one set with --rules and --paragraph-markers."
         )
     return min(contexts), is_hrope, hashes
 

@@ -44,6 +44,7 @@ def convert(
     *,
     tokenizer: TokenizerSource | None = None,
     rules: Rules | None = None,
+    paragraph_markers: list[str] | None = None,
     dtype: DType = "auto",
     revision: str | None = None,
 ) -> tuple[PreTrainedModel, HRopeTokenizer]:
@@ -58,6 +59,8 @@ def convert(
         paragraph_source: `"text"`, or a control: `"random"` or `"periodic"`.
         tokenizer: By default the source's own.
         rules: The segmenter's rules. By default chosen from the corpus, or `"prose"`.
+        paragraph_markers: Tokens of the vocabulary that each open a paragraph. Conversion trains nothing, so
+            it adds no token: give a new marker to `hrope train --from`.
     """
     check_among("mode", mode, get_args(Conversion))
     live: PreTrainedModel | None = source if isinstance(source, torch.nn.Module) else None
@@ -68,7 +71,7 @@ def convert(
         raise ValueError("This model wasn't loaded from a checkpoint, so pass its tokenizer: tokenizer=...")
     if tokenizer is None:
         tokenizer = HRopeTokenizer.wrap(name, revision=revision)
-    tokenizer, unit_tokens = _measure(tokenizer, corpus, rules)
+    tokenizer, unit_tokens = _measure(tokenizer, corpus, rules, paragraph_markers)
 
     fields = stock_config.to_dict()
     for key in ("model_type", "architectures", "auto_map", "_name_or_path", "transformers_version"):
@@ -116,24 +119,26 @@ def _family(config: PreTrainedConfig) -> type[PreTrainedModel]:
 
 
 def _measure(
-    tokenizer: TokenizerSource, corpus: "Source | None", rules: Rules | None
+    tokenizer: TokenizerSource, corpus: "Source | None", rules: Rules | None, markers: list[str] | None
 ) -> tuple[HRopeTokenizer, tuple[float, float]]:
     """The wrapped tokenizer, and the mean tokens in a paragraph and in a sentence."""
     if corpus is None:
         rules = rules or getattr(tokenizer, "rules", "prose")
-        return HRopeTokenizer.wrap(tokenizer, rules=rules), DEFAULT_UNIT_TOKENS
+        return HRopeTokenizer.wrap(tokenizer, rules, paragraph_markers=markers), DEFAULT_UNIT_TOKENS
     from . import data
+    from .data.rule_choice import default_rules, how_to_divide, rules_of
 
     split = "train" if data.has_splits(corpus) else None
     documents = data.load_corpus(corpus, split, max_documents=DENSITY_DOCUMENTS)
     # The converted model is bound to the rules, so any boundaries of the corpus's own don't count.
     documents = documents.select_columns(["id", "text"])
-    tokenizer = HRopeTokenizer.wrap(tokenizer, rules=rules or data.choose_rules(documents))
+    rules = rules or default_rules(documents, markers or ())
+    tokenizer = HRopeTokenizer.wrap(tokenizer, rules, paragraph_markers=markers)
     density = data.measure_density(data.iter_windows(documents, tokenizer, CONTEXT))
     if not math.isfinite(density.mean_paragraph_tokens):
         raise ValueError(
-            f"The corpus has no paragraph boundary under the {tokenizer.rules!r} rules. If each line is a "
-            "paragraph, pass --rules lines."
+            f"The corpus has no paragraph boundary under the rules {rules_of(tokenizer)!r}. "
+            f"{how_to_divide(tokenizer)}."
         )
     return tokenizer, (density.mean_paragraph_tokens, density.mean_sentence_tokens)
 

@@ -1,7 +1,9 @@
 """Every example, at a tiny size."""
 
+import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -114,3 +116,16 @@ def test_convert_fine_tune_publish_and_run_without_the_package(corpus, tmp_path)
     card = ModelCard(hub.repos["me/smol"]["README.md"].decode())
     assert (card.data.base_model, card.data.license) == (SMOL, "apache-2.0")
     assert "0.1 rad per paragraph" in card.text
+
+
+def test_retrieved_passages(tmp_path):
+    printed = run_python(
+        EXAMPLES / "retrieved_passages.py", "--out", tmp_path, "--max-steps", 2, "--cases", 30
+    )
+    paragraphs = [ast.literal_eval(found) for found in re.findall(r"(?m)^Paragraph \d: (.*)", printed)]
+    assert [(text[:5], text.count("\n\n")) for text in paragraphs] == [("<doc>", 1)] * 3 + [("<ask>", 0)]
+    assert json.loads((tmp_path / "training.json").read_text())["density"]["paragraphs"] == 4 * 30
+    prompt = "".join(paragraphs)
+    starts = [found.start() for found in re.finditer("<", prompt)]
+    (written,) = continuation(tmp_path, prompt, starts, max_new_tokens=4)
+    assert f"The model writes {written.removeprefix(prompt)!r}." in printed

@@ -23,9 +23,9 @@ from hrope_hf.data import (
     make_windows,
     measure_density,
 )
-from hrope_hf.data.options import TextOptions
+from hrope_hf.data.options import RuleOptions, TextOptions
+from hrope_hf.data.rule_choice import rules_of
 from hrope_hf.model.configuration_hrope import Conversion
-from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 from hrope_hf.model.variants import PARAGRAPH_ROW, ParagraphSource
 from hrope_hf.training.metrics import evenly_spread, mean_loss
@@ -34,7 +34,7 @@ from .flags import parse_config
 
 
 @dataclass(kw_only=True)
-class ConvertConfig(TextOptions):
+class ConvertConfig(TextOptions, RuleOptions):
     """Convert a pretrained Llama, Mistral, Qwen2 or Qwen3 model to hRoPE."""
 
     checkpoint: str = field(metadata={"help": "a Hub name or a folder", "positional": True})
@@ -50,7 +50,6 @@ class ConvertConfig(TextOptions):
             "alias": "--corpus",
         },
     )
-    rules: Rules | None = field(default=None, metadata={"help": "prose, lines or code"})
     context: int = field(default=CONTEXT, metadata={"help": "tokens in each scored window (1024)"})
     max_eval_windows: int = field(
         default=16, metadata={"help": "held-out windows to score, evenly spread (16)"}
@@ -78,6 +77,7 @@ def _convert_into(out: Path, config: ConvertConfig) -> None:
         corpus,
         config.paragraph_source,
         rules=config.rules,
+        paragraph_markers=config.markers(),
         revision=config.revision,
     )
     record: Record = {
@@ -92,7 +92,7 @@ def _convert_into(out: Path, config: ConvertConfig) -> None:
     tokenizer.save_pretrained(out)
     write_json(out / "conversion.json", record)
     print(
-        f"Converted to {model.config.variant_name}, with the {tokenizer.rules} rules. Fastest turn: "
+        f"Converted to {model.config.variant_name}, with the rules {rules_of(tokenizer)!r}. Fastest turn: "
         f"{record['fastest_paragraph_turn']:.3g} rad per paragraph. Saved in {out}\n"
         "The new channels are nearly idle until `hrope train --from` wakes them."
     )
@@ -104,7 +104,7 @@ def _measure_cost(
     context = min(config.context, model.config.max_position_embeddings)
     documents = documents.select_columns(["id", "text"])
     windows = make_windows(documents, tokenizer, context)
-    print(describe_corpus(documents, tokenizer.rules, measure_density(windows)))
+    print(describe_corpus(documents, rules_of(tokenizer), measure_density(windows)))
     windows = evenly_spread(windows, config.max_eval_windows)
     # In float32: half precision's own error is larger than the cost being measured.
     before = mean_loss(load_model(config.checkpoint, dtype=torch.float32, revision=config.revision), windows)

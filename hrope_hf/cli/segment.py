@@ -2,20 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 
-import numpy as np
 from transformers import AutoTokenizer
 
 from hrope_hf.core.types import Fields
-from hrope_hf.data import choose_rules, load_corpus
-from hrope_hf.data.options import TextOptions
-from hrope_hf.model.segmenter import PARAGRAPH, SENTENCE, Segmenter
-from hrope_hf.model.segmenter_machines import build_machine
-from hrope_hf.model.segmenter_offsets import character_offsets, first_visible, token_spans
-from hrope_hf.model.segmenter_rules import Rules
+from hrope_hf.data import load_corpus
+from hrope_hf.data.documents import STRUCTURE_COLUMNS
+from hrope_hf.data.options import RuleOptions, TextOptions
+from hrope_hf.data.rule_choice import default_rules, name_rules
+from hrope_hf.model.segmenter_machines import byte_segmenter
+from hrope_hf.model.segmenter_offsets import (
+    starts_in_text,
+    starts_in_tokens,
+)
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
 from .flags import parse_config
@@ -27,14 +30,10 @@ _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\
 
 
 @dataclass
-class SegmentConfig(TextOptions):
+class SegmentConfig(TextOptions, RuleOptions):
     """Show the paragraphs and sentences that the rules find."""
 
     file: str = field(metadata={"help": "a file, or any other source that --data takes", "positional": True})
-    rules: Rules | None = field(
-        default=None,
-        metadata={"help": "prose, lines or code (default: a checkpoint's own, or else chosen from the text)"},
-    )
     tokenizer: str | None = field(
         default=None,
         metadata={"help": "a Hub name or a folder, to see where its tokens put the boundaries"},
@@ -55,20 +54,22 @@ def segment(config: SegmentConfig) -> None:
     source = (
         AutoTokenizer.from_pretrained(config.tokenizer, trust_remote_code=False) if config.tokenizer else None
     )
-    rules = config.rules or getattr(source, "rules", None) or choose_rules(documents)
-    texts = (document["text"] for document in documents)
-    starts = (
-        _by_characters(texts, rules)
-        if source is None
-        else _by_tokens(texts, HRopeTokenizer.wrap(source, rules))
-    )
+    markers = config.markers(source)
+    rules = config.rules or getattr(source, "rules", None) or default_rules(documents, markers)
+    find: Callable[[str], list[list[int]]]
+    if source is None:
+        find = partial(starts_in_text, segmenter=byte_segmenter(rules, markers), markers=markers)
+    else:
+        find = partial(
+            starts_in_tokens, tokenizer=HRopeTokenizer.wrap(source, rules, paragraph_markers=markers)
+        )
     found = (
-        {"id": document["id"], "text": document["text"], **boundaries}
-        for document, boundaries in zip(documents, starts, strict=True)
+        {"id": one["id"], "text": one["text"], **dict(zip(STRUCTURE_COLUMNS, find(one["text"]), strict=True))}
+        for one in documents
     )
     if config.json:
         head = {"schema_version": SCHEMA_VERSION, "rules": rules, "tokenizer": config.tokenizer}
-        print(json.dumps({**head, "documents": list(found)}))
+        print(json.dumps({**head, "paragraph_markers": markers, "documents": list(found)}))
         return
 
     paragraphs = sentences = 0
@@ -77,31 +78,7 @@ def segment(config: SegmentConfig) -> None:
         paragraphs += len(document["paragraph_starts"])
         sentences += len(document["sentence_starts"])
     counts = f"Documents: {len(documents):,}. Paragraphs: {paragraphs:,}. Sentences: {sentences:,}."
-    print(f"Rules: {rules}. {counts}")
-
-
-def _by_characters(texts: Iterator[str], rules: str) -> Iterator[dict[str, list[int]]]:
-    machine = build_machine(rules)
-    segmenter = Segmenter(np.arange(256), machine.transitions, machine.steps.clip(min=0))
-    for text in texts:
-        data = text.encode()
-        steps = segmenter.scan([np.frombuffer(data, dtype=np.uint8)])[0][0]
-        offsets = character_offsets(data)
-        yield {
-            "paragraph_starts": [0, *offsets[steps == PARAGRAPH].tolist()],
-            "sentence_starts": [0, *offsets[steps >= SENTENCE].tolist()],
-        }
-
-
-def _by_tokens(texts: Iterator[str], tokenizer: HRopeTokenizer) -> Iterator[dict[str, list[int]]]:
-    for text in texts:
-        encoded = tokenizer(text, add_special_tokens=False, verbose=False)
-        spans = token_spans(text, encoded.encodings[0])
-        offsets = np.maximum(first_visible(text, spans), spans[:, 0])
-        yield {
-            f"{level}_starts": [0, *offsets[np.diff(encoded[f"{level}_ids"], prepend=0) > 0].tolist()]
-            for level in ("paragraph", "sentence")
-        }
+    print(f"Rules: {name_rules(rules, markers)}. {counts}")
 
 
 def _lines(document: Fields) -> Iterator[str]:

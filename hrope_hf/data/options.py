@@ -1,9 +1,11 @@
-"""The settings that say how a source is read, for every command that takes one."""
+"""The settings that say how a source is read and divided, for every command that takes one."""
 
 from dataclasses import dataclass
 
 from hrope_hf.core.options import option
 from hrope_hf.core.types import Record
+from hrope_hf.model.segmenter_controls import check_markers, markers_of
+from hrope_hf.model.segmenter_rules import Rules
 
 
 @dataclass(kw_only=True)
@@ -23,3 +25,20 @@ class SourceOptions(TextOptions):
 
     def reading(self) -> Record:
         return {**super().reading(), "config": self.data_config, "streaming": self.streaming}
+
+
+@dataclass(kw_only=True)
+class RuleOptions:
+    rules: Rules | None = option(
+        "prose, lines, code, markdown or turns; by default a checkpoint's own, or else chosen from the text"
+    )
+    paragraph_markers: list[str] | None = option(
+        "tokens that each open a paragraph, such as '<doc>', or none; by default a checkpoint's own"
+    )
+
+    def markers(self, holder: object = None) -> list[str]:
+        """The markers in force: those of this setting, or else those of a tokenizer or a config."""
+        if self.paragraph_markers is None:
+            return markers_of(holder)
+        markers = list(check_markers(self.paragraph_markers))
+        return [] if markers == ["none"] else markers

@@ -1,11 +1,14 @@
-"""The segmentation rules that suit a corpus."""
+"""The segmentation rules that suit a corpus, and what to tell the user of those in force."""
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from hrope_hf.core.types import Fields
+from hrope_hf.model.segmenter_controls import markers_of
+from hrope_hf.model.segmenter_rules import Rules
+from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
 from .corpus import load_corpus
 from .documents import CorpusWarning
@@ -48,6 +51,38 @@ def choose_rules(
         return "code"
     warn_if_lines(sample)
     return "prose"
+
+
+def default_rules(source: Source, markers: Sequence[str]) -> Rules:
+    """`choose_rules`, without its advice on blank lines where markers open the paragraphs."""
+    if not markers:
+        return choose_rules(source)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The text has line ends")
+        return choose_rules(source)
+
+
+def name_rules(rules: str | None, markers: Sequence[str]) -> str | None:
+    """The rules and their markers as one name, which is equal only for those that divide text alike."""
+    return f"{rules} with paragraphs at {' '.join(markers)}" if markers else rules
+
+
+def rules_of(tokenizer: HRopeTokenizer) -> str:
+    return str(name_rules(tokenizer.rules, markers_of(tokenizer)))
+
+
+def has_text_separator(tokenizer: HRopeTokenizer) -> bool:
+    """Whether whitespace separates paragraphs. Under `turns` and with markers, only tokens do."""
+    return tokenizer.rules != "turns" and not markers_of(tokenizer)
+
+
+def how_to_divide(tokenizer: HRopeTokenizer) -> str:
+    """What to tell someone whose text has too few paragraphs."""
+    if markers := markers_of(tokenizer):
+        return f"Put {' or '.join(markers)} before each paragraph, or pass --paragraph-markers none"
+    if tokenizer.rules == "turns":
+        return "Give conversations of several turns, or pass --rules prose for other text"
+    return "Put a blank line between paragraphs, or pass --rules lines (rules='lines') if each line is one"
 
 
 def _is_code(document: Fields) -> bool:

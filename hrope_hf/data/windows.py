@@ -8,6 +8,7 @@ import pyarrow as pa
 from datasets import Dataset
 
 from hrope_hf.core.types import Fields, Record
+from hrope_hf.model.segmenter_controls import markers_of
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
 from .documents import STRUCTURE_COLUMNS
@@ -36,7 +37,7 @@ def make_windows(
     """The rows of `iter_windows` as a Dataset, mapped from a temporary file when it is large."""
     documents = iter(documents)
     sample = list(islice(documents, _SAMPLE_DOCUMENTS))
-    if getattr(tokenizer, "rules", None) == "prose":
+    if not markers_of(tokenizer) and getattr(tokenizer, "rules", None) == "prose":
         warn_if_lines(sample)
     rows = iter_windows(chain(sample, documents), tokenizer, context, min_tokens=min_tokens, add_eos=add_eos)
     windows = mapped_dataset(rows, _SCHEMA, "input_ids")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 else:
     ConfigBase = object
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the second may hold the segmenter's tables packed, and paragraph markers
 
 # The decoder families: the stock `model_type`, and the start of its classes' names in transformers.
 # "mistral" gives HRopeMistralConfig, of type "hrope_mistral", and HRopeMistralModel with each of its heads.
@@ -83,6 +83,7 @@ class HRopeConfigMixin(ConfigBase):
     conversion_unit_tokens: list[float | int] | tuple[float | int, ...] | None = None
     source_metadata: dict | None = None
     rules: str | None = None
+    paragraph_markers: list[str] | None = None
     segmenter_shape: list[int] | None = None
     segmenter_bytes: int | None = None
     format_version: int = FORMAT_VERSION
@@ -128,6 +129,7 @@ class HRopeConfigMixin(ConfigBase):
         return super().from_dict(config_dict, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        self.format_version = FORMAT_VERSION  # whatever was loaded, this code writes its own layout
         super().save_pretrained(save_directory, *args, **kwargs)
         write_license_files(self.source_metadata, save_directory)
 
@@ -237,7 +239,7 @@ class HRopeConfig(HRopeConfigMixin, LlamaConfig):
         conversion, conversion_unit_tokens: Set by `convert`: its mode, and the mean tokens in a paragraph
             and in a sentence by which it scaled the source's frequencies.
         source_metadata: Set by `convert`: the source's `base_model` name, licence and licence files.
-        rules, segmenter_shape, segmenter_bytes: Set by `bind_tokenizer`.
+        rules, paragraph_markers, segmenter_shape, segmenter_bytes: Set by `bind_tokenizer`.
         format_version: The checkpoint format. A newer one than this code knows is refused.
     """
 

@@ -15,6 +15,7 @@ from .keywords import refuse_unknown
 from .mixin_base import ModelBase
 from .rotary import HRopeRotary
 from .segmenter import Segmenter
+from .segmenter_controls import markers_of
 from .source_license import card_fields
 
 # What a tokenizer or a collator may return that has no bearing on coordinates.
@@ -59,6 +60,7 @@ class HRopeMixin(ModelBase):
             )
         self._store_segmenter(None if tokenizer is None else tokenizer.get_segmenter())
         self.config.rules = None if tokenizer is None else tokenizer.rules
+        self.config.paragraph_markers = markers_of(tokenizer) or None
 
     def _store_segmenter(self, segmenter: Segmenter | None) -> None:
         tables = self.base_model.segmenter

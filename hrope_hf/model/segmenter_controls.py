@@ -52,6 +52,17 @@ def marker_ids(tokenizer: TokenizersBackend, marker: str) -> set[int]:
     return {row[-1] for row in rows} if whole else set()
 
 
+def markers_of(holder: object) -> list[str]:
+    """Return the markers of a tokenizer or config. A stock one, or an older checkpoint's, has none."""
+    return list(getattr(holder, "paragraph_markers", None) or ())
+
+
+def closing_tokens(tokenizer: TokenizersBackend) -> list[str]:
+    """Return the tokens that end a text or a turn."""
+    name_of = tokenizer.backend_tokenizer.id_to_token
+    return [name_of(index) for index, read in spell_control_tokens(tokenizer).items() if CLOSE in read]
+
+
 def check_markers(markers: Sequence[str]) -> tuple[str, ...]:
     """Return the markers in one order, so that equal sets compare equal."""
     if isinstance(markers, str) or not all(isinstance(marker, str) and marker.strip() for marker in markers):
@@ -63,8 +74,7 @@ def check_markers(markers: Sequence[str]) -> tuple[str, ...]:
 
 def check_turns(tokenizer: TokenizersBackend) -> None:
     """Refuse a tokenizer under which a whole conversation would be one paragraph."""
-    name_of = tokenizer.backend_tokenizer.id_to_token
-    closing = [name_of(index) for index, read in spell_control_tokens(tokenizer).items() if CLOSE in read]
+    closing = closing_tokens(tokenizer)
     if tokenizer.chat_template:
         if closing and any(name in str(tokenizer.chat_template) for name in [*closing, "eos_token"]):
             return

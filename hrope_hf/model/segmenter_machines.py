@@ -1,10 +1,11 @@
 """The rule sets by name. `markdown`, `turns` and paragraph markers are layers over a byte machine."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
-from .segmenter import NONE, PARAGRAPH, SENTENCE
+from .segmenter import NONE, PARAGRAPH, SENTENCE, Segmenter
 from .segmenter_bytes import BEGIN, CLOSE, ByteMachine, Row, explore, read_characters
 from .segmenter_markdown import with_markdown
 from .segmenter_rules import RULES, UNSEEN, Rules
@@ -22,6 +23,17 @@ def build_machine(rules: Rules, markers: bool = False) -> ByteMachine:
     """Return the smallest byte machine that follows a rule set. With `markers` it also reads OPEN."""
     check_rules(rules)
     return _build(rules, markers)
+
+
+def byte_segmenter(rules: Rules, markers: Sequence[str]) -> Segmenter:
+    """Return tables whose tokens are the bytes and OPEN, for reading a text with no tokenizer."""
+    if rules == "turns" and not markers:
+        raise ValueError(
+            "The 'turns' rules end a paragraph at a tokenizer's end-of-turn token, so they can't read bare "
+            "text. Name the chat model: `hrope segment --tokenizer MODEL`, or `hrope analyze MODEL`."
+        )
+    machine = build_machine(rules, bool(markers))
+    return Segmenter(np.arange(machine.steps.shape[1]), machine.transitions, machine.steps.clip(min=0))
 
 
 @cache

@@ -1,15 +1,16 @@
 """Steps from character offsets: the caller's own boundaries, and tokenizers that discard whitespace."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import chain, compress
 from typing import Self, TypeAlias, cast
 
 import numpy as np
 from tokenizers import Encoding
-from transformers import BatchEncoding
+from transformers import BatchEncoding, TokenizersBackend
 
-from .segmenter import NONE, PARAGRAPH
-from .segmenter_bytes import TOKEN_END, ByteMachine
+from .segmenter import NONE, PARAGRAPH, SENTENCE, Segmenter
+from .segmenter_bytes import OPEN, TOKEN_END, ByteMachine
 from .segmenter_compile import FALLBACK_BYTE, ORDINARY
 from .segmenter_controls import Spelling
 from .segmenter_rows import ID_NAMES, Sample, as_rows, samples_by_row
@@ -111,6 +112,26 @@ def opens_unit(places: np.ndarray, starts: np.ndarray) -> np.ndarray:
     opens = np.zeros(len(places), dtype=bool)
     opens[tokens[1:]] = np.diff(units) > 0
     return opens
+
+
+def starts_in_text(text: str, segmenter: Segmenter, markers: Sequence[str]) -> list[list[int]]:
+    """Return the offsets at which paragraphs and sentences start, by the tables of `byte_segmenter`."""
+    data = text.encode()
+    symbols, is_read = np.frombuffer(data, np.uint8).astype(np.int64), np.ones(len(data), bool)
+    if markers:  # the longest first, as a tokenizer finds its added tokens
+        pattern = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+        for found in re.finditer(pattern.encode(), data):
+            symbols[found.start()], is_read[found.start() + 1 : found.end()] = OPEN, False
+    steps, offsets = segmenter.scan(symbols[None], is_read[None])[0][0], character_offsets(data)
+    return [[0, *offsets[steps >= least].tolist()] for least in (PARAGRAPH, SENTENCE)]
+
+
+def starts_in_tokens(text: str, tokenizer: TokenizersBackend) -> list[list[int]]:
+    """Return the same offsets as an HRopeTokenizer's tokens place them."""
+    encoded = tokenizer(text, add_special_tokens=False, verbose=False)
+    spans = token_spans(text, encoded.encodings[0])
+    offsets = np.maximum(first_visible(text, spans), spans[:, 0])
+    return [[0, *offsets[np.diff(encoded[name], prepend=0) > 0].tolist()] for name in ID_NAMES]
 
 
 class TextReader:

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, BatchEncoding, TokenizersBackend
 from .keywords import refuse_unknown
 from .segmenter import Segmenter
 from .segmenter_compile import compile_segmenter, keeps_whitespace, spell_vocabulary
-from .segmenter_controls import check_markers, check_turns, spell_control_tokens
+from .segmenter_controls import check_markers, check_turns, markers_of, spell_control_tokens
 from .segmenter_machines import build_machine, check_rules
 from .segmenter_offsets import Starts, TextReader, check_starts, structured_steps
 from .segmenter_rows import ID_NAMES, Texts, check_lengths, derive_ids, pad_ids, set_ids, texts_by_row
@@ -178,7 +178,7 @@ class HRopeTokenizer(TokenizersBackend):
             backend = copy.deepcopy(backend)
             backend.no_padding()
         if paragraph_markers is None:
-            paragraph_markers = getattr(source, "paragraph_markers", ())
+            paragraph_markers = markers_of(source)
         if rules == "turns" and not paragraph_markers:
             check_turns(source)
         settings = copy.deepcopy(settings) | {"rules": rules, "paragraph_markers": paragraph_markers}

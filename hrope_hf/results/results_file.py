@@ -34,6 +34,7 @@ class CorpusRecord:
     source: str | None = None
     split: str | None = None
     rules: str | None = None
+    paragraph_markers: list[str] = field(default_factory=list)
     copies: int = 0  # documents that were left out because they repeat another
     results: dict[str, Result] = field(default_factory=dict)  # those that need no model
 

@@ -45,7 +45,9 @@ def run_job(job: Job, held_out: Dataset) -> None:
         train(matched_precision(job.training))
     record = read_json(checkpoint / RECORD_FILE)
     run = Run(corpus=job.corpus, model=job.model, seed=job.training.seed, training=record)
-    selection = job.analysis.with_settings(rules=record["rules"])
+    selection = job.analysis.with_settings(
+        rules=record["rules"], paragraph_markers=record.get("paragraph_markers")
+    )
     if job.training.save_steps:
         measure_steps(checkpoint, held_out, checkpoint / ANALYSIS_FOLDER, run, selection)
     # Last, since these results mark the whole job as finished.

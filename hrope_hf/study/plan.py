@@ -15,6 +15,7 @@ from hrope_hf.core.live_models import model_hash
 from hrope_hf.core.public_names import public_name
 from hrope_hf.core.types import Record
 from hrope_hf.data import corpus_hash, make_windows, measure_density
+from hrope_hf.data.rule_choice import how_to_divide, rules_of
 from hrope_hf.model.configuration_hrope import HRopeConfig
 from hrope_hf.results.intervals import MIN_DOCUMENTS
 from hrope_hf.training import TrainConfig
@@ -116,9 +117,9 @@ def check_corpus(jobs: Sequence[Job]) -> tuple[Dataset, dict[str, str]]:
     if len(measurable) < MIN_DOCUMENTS:
         raise ValueError(
             f"The corpus {corpus!r} has too few paragraphs to measure: {len(measurable)} of {len(sample)} "
-            f"held-out documents have two within {training.context} tokens under the {tokenizer.rules!r} "
-            f"rules, and {MIN_DOCUMENTS} are needed. Put a blank line between paragraphs, pass --rules "
-            "lines if each line is one, or raise --context."
+            f"held-out documents have two within {training.context} tokens under the rules "
+            f"{rules_of(tokenizer)!r}, and {MIN_DOCUMENTS} are needed. {how_to_divide(tokenizer)}. A longer "
+            "--context may do too."
         )
     training_arguments(training)
     hashes = {f"the corpus {corpus!r}": digest}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hrope_hf.analysis import Results, Run, load_results
 from hrope_hf.core.types import Record, StrPath
+from hrope_hf.data.rule_choice import name_rules
 
 # Of the settings that folders record, those that decide which text is measured, and how.
 _MEASURING = (
@@ -48,7 +49,7 @@ def _measuring(results: Results, corpus: str) -> Record:
     own["context"] = own["context"] or trained.get("settings", {}).get("context")
     return {
         "its documents": record.data_hash[:16],
-        "rules": record.rules,
+        "rules": name_rules(record.rules, record.paragraph_markers),
         "the release of hrope-hf": results.versions.get("hrope-hf"),
         "the seed of the sample": settings.get("analysis_seed", settings.get("seed")),
         **own,

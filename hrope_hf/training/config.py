@@ -10,10 +10,9 @@ from hrope_hf.core.options import check_among, check_options, check_switch, opti
 from hrope_hf.core.public_names import public_name, without_paths
 from hrope_hf.core.types import Record, StrPath, TokenizerSource
 from hrope_hf.data import load_corpus, load_held_out
-from hrope_hf.data.options import SourceOptions, TextOptions
+from hrope_hf.data.options import RuleOptions, SourceOptions, TextOptions
 from hrope_hf.data.sources import Source
 from hrope_hf.model.configuration_hrope import Indexing, check_choice, variant_fields
-from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.model.variants import ParagraphSource, Variant
 
 from .presets import FINE_TUNING, SIZES, Preset
@@ -28,7 +27,7 @@ FROM_SCRATCH_FIELDS = (*SHAPE_FIELDS, "preset", "tokenizer", "vocab_size", "para
 
 
 @dataclass(kw_only=True)
-class RunSettings(TextOptions):
+class RunSettings(RuleOptions, TextOptions):
     """The fields of `TrainConfig` that a study has under the same name, for all of its runs."""
 
     max_steps: int | None = option("optimizer steps", least=1)
@@ -44,7 +43,6 @@ class RunSettings(TextOptions):
     save_steps: int | None = option(
         "keep a checkpoint every this many steps; a study gives the depth at each", least=1
     )
-    rules: Rules | None = option("prose, lines or code; by default chosen from the corpus")
     # A run records what it made of these three, under `tuning`.
     precision: Precision | None = option(
         "float32, or mixed with bfloat16 or float16; by default bfloat16 on a GPU that has it", recorded=False
@@ -100,6 +98,7 @@ class TrainConfig(RunSettings, SourceOptions):
             if getattr(self, name) is not None:
                 check_switch(name, getattr(self, name))
         check_options(self)
+        self.markers()
         for name in (
             "learning_rate",
             "momenta_learning_rate",

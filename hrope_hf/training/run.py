@@ -17,6 +17,7 @@ from hrope_hf.core.safe_writes import read_json, write_json
 from hrope_hf.core.types import Fields, Record, TokenizerSource
 from hrope_hf.data import corpus_hash, describe_corpus, make_windows, measure_density
 from hrope_hf.data.corpus import count_copies
+from hrope_hf.data.rule_choice import rules_of
 from hrope_hf.model.rotary import initial_momenta
 from hrope_hf.model.variants import PARAGRAPH_ROW
 
@@ -82,7 +83,7 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
             make_windows(held_out, tokenizer, config.context), config.max_eval_windows
         )
     density = measure_density(windows)
-    say(describe_corpus(documents, tokenizer.rules, density))
+    say(describe_corpus(documents, rules_of(tokenizer), density))
     if copies := count_copies(held_out, documents):
         say(f"{copies:,} of {len(held_out):,} held-out documents are also training text.")
     model = make_model(config, tokenizer, density.mean_paragraph_tokens)
@@ -144,6 +145,7 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
         "versions": {name: version(name) for name in ("hrope-hf", "transformers", "torch")},
         "variant": model.config.variant_name,
         "rules": tokenizer.rules,
+        "paragraph_markers": tokenizer.paragraph_markers,
         "own_structure": own_structure,
         "parameters": model.num_parameters(),
         "documents": len(documents),

@@ -11,13 +11,15 @@ from transformers import AutoTokenizer, TokenizersBackend, set_seed
 
 from hrope_hf.core.checkpoints import load_hrope_config, load_model
 from hrope_hf.core.types import Record
-from hrope_hf.data import choose_rules
+from hrope_hf.data.rule_choice import default_rules, how_to_divide, rules_of
 from hrope_hf.model.configuration_hrope import HRopeConfig, variant_fields
 from hrope_hf.model.modeling_hrope import HRopeForCausalLM
+from hrope_hf.model.segmenter_controls import markers_of
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
 from .baselines import unconverted_source
 from .config import SHAPE_FIELDS, TrainConfig
+from .new_markers import add_markers, embed_markers, with_markers
 
 FIXED_BY_WEIGHTS = {
     *SHAPE_FIELDS,
@@ -52,17 +54,23 @@ def train_bpe(documents: Dataset, vocab_size: int) -> TokenizersBackend:
 
 
 def make_tokenizer(config: TrainConfig, documents: Dataset) -> HRopeTokenizer:
+    rules, markers = config.rules, config.markers()
     if config.from_checkpoint is not None:
         load_hrope_config(config.from_checkpoint)
         tokenizer = AutoTokenizer.from_pretrained(config.from_checkpoint, trust_remote_code=False)
-        if config.rules in (None, getattr(tokenizer, "rules", None)) and hasattr(tokenizer, "rules"):
+        own = getattr(tokenizer, "rules", None)
+        if own and rules in (None, own) and config.markers(tokenizer) == markers_of(tokenizer):
             return tokenizer
+        rules = rules or own
     elif config.tokenizer is not None:
         tokenizer = config.tokenizer
     else:
         assert config.vocab_size is not None
-        tokenizer = train_bpe(documents, config.vocab_size)
-    return HRopeTokenizer.wrap(tokenizer, rules=config.rules or choose_rules(documents))
+        tokenizer = train_bpe(documents, config.vocab_size - len(markers))
+        add_markers(tokenizer, markers)
+    rules = rules or default_rules(documents, markers)
+    chosen = None if config.paragraph_markers is None else markers
+    return HRopeTokenizer.wrap(with_markers(tokenizer, markers), rules=rules, paragraph_markers=chosen)
 
 
 def make_model(
@@ -82,6 +90,8 @@ def make_model(
     set_seed(config.seed)
     if config.from_checkpoint is not None:
         model = _fine_tuned_model(config, fields)
+        if config.markers():
+            embed_markers(model, tokenizer, config.from_checkpoint)
     else:
         _check_fields(config.model.keys() - {"rope_theta"}, HRopeConfig)
         model = HRopeForCausalLM(HRopeConfig(**{**_shape(config, tokenizer), **fields}))
@@ -97,8 +107,8 @@ def make_model(
         )
     if model.config.paragraph_source != "text" and "mean_paragraph_tokens" not in fields:
         raise ValueError(
-            f"No window holds a paragraph boundary under the {tokenizer.rules!r} rules, so a control has no "
-            "density to match. If each line is a paragraph, pass --rules lines."
+            f"No window holds a paragraph boundary under the rules {rules_of(tokenizer)!r}, so a control "
+            f"has no density to match. {how_to_divide(tokenizer)}."
         )
     return model
 

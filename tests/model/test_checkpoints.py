@@ -140,8 +140,8 @@ def test_a_control_can_be_chosen_at_load(saved, tokenizer):
 
 def test_a_newer_format_is_refused(saved, tmp_path):
     config = json.loads((saved / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps({**config, "format_version": 2, "rotary_split": "new"}))
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    (tmp_path / "config.json").write_text(json.dumps({**config, "format_version": 3, "rotary_split": "new"}))
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         AutoModel.from_pretrained(tmp_path)
 
 

@@ -26,6 +26,7 @@ def test_a_released_checkpoint_gives_its_ids_and_logits(name, saved_again, tmp_p
         for loader in (AutoTokenizer, AutoModelForCausalLM):
             loader.from_pretrained(folder).save_pretrained(tmp_path)
         folder = tmp_path
+        assert json.loads((folder / "config.json").read_bytes())["format_version"] == 2
 
     encoding = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt")
     for ids in ("input_ids", "paragraph_ids", "sentence_ids"):

@@ -19,12 +19,14 @@ from hrope_hf.analysis.subject.subject import Subject
 from hrope_hf.analysis.subject.sweeps import Sweep, run_sweep
 from hrope_hf.core.public_names import public_name
 from hrope_hf.core.types import Device, Fields, StrPath
-from hrope_hf.data import choose_rules
+from hrope_hf.data.options import RuleOptions
+from hrope_hf.data.rule_choice import default_rules, has_text_separator
 from hrope_hf.data.sources import Source
-from hrope_hf.model.segmenter import PARAGRAPH, Segmenter
-from hrope_hf.model.segmenter_machines import build_machine
-from hrope_hf.model.segmenter_offsets import character_offsets
+from hrope_hf.model.segmenter_controls import markers_of
+from hrope_hf.model.segmenter_machines import byte_segmenter
+from hrope_hf.model.segmenter_offsets import starts_in_text, starts_in_tokens
 from hrope_hf.model.segmenter_rules import Rules
+from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.corpus_statistics import lag_sums, length_statistics, similarity_statistics
 from hrope_hf.results.estimates import NOT_IDENTIFIABLE, Estimate
@@ -63,6 +65,7 @@ class StatisticsResult(CorpusResult):
     coherence_curve: dict[int, float] = field(default_factory=dict)
     embedding_model: str | None = None  # None if no embeddings were made
     rules: str = "prose"
+    paragraph_markers: list[str] = field(default_factory=list)
     documents: int = 0
     paragraphs: int = 0
 
@@ -80,6 +83,7 @@ def corpus_statistics(
     *,
     embedding_model: StrPath | None = EMBEDDING_MODEL,
     rules: Rules | None = None,
+    paragraph_markers: list[str] | None = None,
     split: str | None = None,
     max_documents: int | None = None,
     device: Device | None = None,
@@ -100,7 +104,9 @@ def corpus_statistics(
     def sweep(name: str, measure: Callable[[int, Arrays], Arrays]) -> Sweep:
         return run_sweep(name, keys, measure, folder=None, progress=progress, distributed=False)
 
-    result = _measure(documents, keys, rules or choose_rules(documents), embedding_model, settings, sweep)
+    markers = RuleOptions(paragraph_markers=paragraph_markers).markers()
+    splitter = Splitter(rules or default_rules(documents, markers), markers)
+    result = _measure(documents, keys, splitter, embedding_model, settings, sweep)
     return replace(result, copies=copies)
 
 
@@ -109,34 +115,51 @@ def measure_statistics(
     subject: Subject, *, embedding_model: StrPath | None = EMBEDDING_MODEL
 ) -> StatisticsResult:
     """Eight statistics of the text."""
-    rules = subject.tokenizer.rules
-    return _measure(subject.documents, subject.keys, rules, embedding_model, subject.settings, subject.sweep)
+    tokenizer = subject.tokenizer
+    splitter = Splitter(
+        tokenizer.rules, markers_of(tokenizer), None if has_text_separator(tokenizer) else tokenizer
+    )
+    return _measure(
+        subject.documents, subject.keys, splitter, embedding_model, subject.settings, subject.sweep
+    )
 
 
-def split_paragraphs(document: Fields, segmenter: Segmenter) -> list[str]:
-    """By the document's own boundaries, or else by a segmenter over bytes, so that no tokenizer has a say."""
-    text, starts = document["text"], document.get("paragraph_starts")
-    if starts is None:
-        data = text.encode()
-        steps = segmenter.scan([np.frombuffer(data, np.uint8)])[0][0]
-        starts = character_offsets(data)[steps == PARAGRAPH].tolist()
-    return [part for start, stop in pairwise([0, *starts, len(text)]) if (part := text[start:stop].strip())]
+class Splitter:
+    """Cuts a document at its own boundaries, or else by the rules over bytes, so that no tokenizer has a say.
+
+    Where tokens alone divide paragraphs a `tokenizer` finds them. Such tokens are no words of a paragraph.
+    """
+
+    def __init__(self, rules: Rules, markers: list[str], tokenizer: HRopeTokenizer | None = None) -> None:
+        self.rules, self.markers, self._tokenizer, self._unread = rules, markers, tokenizer, [*markers]
+        if tokenizer is None:
+            self._starts = partial(starts_in_text, segmenter=byte_segmenter(rules, markers), markers=markers)
+        else:
+            self._starts = partial(starts_in_tokens, tokenizer=tokenizer)
+            self._unread += [one.content for one in tokenizer.added_tokens_decoder.values() if one.special]
+
+    def split(self, document: Fields) -> list[str]:
+        text, starts = document["text"], document.get("paragraph_starts")
+        if starts is None:
+            starts = self._starts(text)[0]
+        parts = [text[start:stop] for start, stop in pairwise([0, *starts, len(text)])]
+        for token in sorted(filter(text.__contains__, self._unread), key=len, reverse=True):
+            parts = [part.replace(token, " ") for part in parts]
+        return [part.strip() for part in parts if part.strip()]
 
 
 def _measure(
     documents: Dataset,
     keys: Sequence[int],
-    rules: str,
+    splitter: Splitter,
     embedding_model: StrPath | None,
     settings: Settings,
     sweep: Callable[[str, Callable[[int, Arrays], Arrays]], Sweep],
 ) -> StatisticsResult:
-    machine = build_machine(rules)
-    segmenter = Segmenter(np.arange(256), machine.transitions, machine.steps.clip(min=0))
     embed, missing = _open_embedder(embedding_model, settings.device)
 
     def measure(index: int, totals: Arrays) -> Arrays:
-        paragraphs = split_paragraphs(documents[index], segmenter)
+        paragraphs = splitter.split(documents[index])
         words = [_WORD.findall(paragraph.casefold()) for paragraph in paragraphs]
         generator = np.random.default_rng(document_seed(settings.seed, keys[index]))
         first = generator.integers(max(len(paragraphs) - MAX_PARAGRAPHS, 0) + 1)
@@ -173,7 +196,8 @@ def _measure(
         overlap_curve=overlap_curve,
         coherence_curve=coherence_curve,
         embedding_model=used,
-        rules=rules,
+        rules=splitter.rules,
+        paragraph_markers=splitter.markers,
         documents=len(records),
         paragraphs=sum(map(len, lengths)),
     )

@@ -23,7 +23,7 @@ from hrope_hf.results.estimates import describe_estimate
 
 from .edits import EDITS, Edit
 from .interventions import Intervention, Level, level_column
-from .text_edits import token_keys
+from .text_edits import require_separator, token_keys
 
 _SHORTEST_OPENING = 60  # characters
 
@@ -150,6 +150,7 @@ def _edit_text(
     subject: Subject, text: str | None, edit: Edit, select: str | None, queries: Sequence[int] | None
 ) -> ExampleResult:
     check_among("text_edit", edit, EDITS)
+    require_separator(subject)
     text, encoded = _encode(subject, text)
     spans = token_spans(text, encoded.encodings[0])
     if select is None and edit == "split":
@@ -164,6 +165,9 @@ def _edit_text(
         raise ValueError(f"To {edit} the text there, select words {place}.")
     gap = " " if edit == "merge" else "\n" if subject.tokenizer.rules == "lines" else "\n\n"
     edited_text, edited = _encode(subject, head + gap + tail)
+    change = edited["paragraph_ids"][-1] - encoded["paragraph_ids"][-1]
+    if subject.tokenizer.rules == "markdown" and change != (-1 if edit == "merge" else 1):
+        raise ValueError(f"A {edit} there would be inside fenced code, or undo a fence. Select other words.")
 
     new_keys = token_keys(edited_text, token_spans(edited_text, edited.encodings[0]))
     shared = [

@@ -17,7 +17,9 @@ from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
 from hrope_hf.core.options import check_count
 from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
+from hrope_hf.data.rule_choice import has_text_separator
 from hrope_hf.data.sources import Source
+from hrope_hf.model.segmenter_controls import closing_tokens, markers_of
 from hrope_hf.results import pairs
 from hrope_hf.results.base import Result
 from hrope_hf.results.curves import CurveOptions, curve_sample, documents_at_depth, reported_displacements
@@ -67,6 +69,23 @@ def draw_orders(passage: Passage, count: int, generator: np.random.Generator) ->
         yield tuple(order.tolist())
 
 
+def _keep_boundaries(subject: Subject, passage: Passage) -> Passage:
+    """The passage, made so that its text shows each boundary in every order. A stock model sees no ids."""
+    tokenizer, text, window = subject.tokenizer, passage.text.strip(), passage.window
+    if passage.by_rules and not has_text_separator(tokenizer):
+        # A paragraph that lacks the token between it and the next one stays, as does a template's only BOS.
+        markers, bos = tuple(markers_of(tokenizer)), tokenizer.bos_token
+        first = (bool(markers) and not text.startswith(markers)) or (bool(bos) and text.rfind(bos) == 0)
+        last = not markers and not text.endswith(tuple(closing_tokens(tokenizer)))
+        window = replace(window, first_cut=window.first_cut or first, last_cut=window.last_cut or last)
+    elif passage.by_rules and tokenizer.rules == "markdown":
+        # A heading needs no blank line before it, but what takes its place does.
+        for start in passage.paragraph_starts[:0:-1]:
+            if passage.text[passage.gap_before(start)].count("\n") == 1:
+                passage = passage.with_gap(start, "\n\n" + passage.indent_before(start), opens_paragraph=True)
+    return replace(passage, window=window)
+
+
 def _movable(passage: Passage) -> slice:
     return slice(int(passage.window.first_cut), len(passage.paragraph_starts) - passage.window.last_cut)
 
@@ -97,7 +116,7 @@ def _sweep(subject: Subject, sources: Sequence[str], permutations: int) -> Sweep
     def jobs(index: int) -> Iterator[Job[tuple[Window, list[int], bool]]]:
         # Seeded by the document, so that models which share a tokenizer see the same orders.
         generator = np.random.default_rng(subject.seed_of(index))
-        for passage in read_passages(subject, index):
+        for passage in (_keep_boundaries(subject, one) for one in read_passages(subject, index)):
             orders = list(draw_orders(passage, permutations, generator))
             # The true order is rewritten like the rest, so that nothing but the order differs.
             for order in dict.fromkeys(orders):

@@ -10,14 +10,16 @@ import numpy as np
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
+from hrope_hf.analysis.errors import NotApplicable
 from hrope_hf.analysis.probes.attention import AttentionProbe, probing
 from hrope_hf.analysis.probes.batches import Job, run_edits
 from hrope_hf.analysis.registry import register_analysis
-from hrope_hf.analysis.subject.passages import Passage, read_passages
+from hrope_hf.analysis.subject.passages import Passage, has_own_structure, read_passages
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.types import Checkpoint, Record
+from hrope_hf.data.rule_choice import has_text_separator, rules_of
 from hrope_hf.data.sources import Source
 from hrope_hf.model.segmenter_offsets import first_visible
 from hrope_hf.results.effects import EditResult
@@ -28,6 +30,8 @@ from .sites import SKIP_CAUSES, Site, find_sites
 
 # "unchanged": the edit alters no token. "unaligned": no measured pair of tokens survives it.
 CAUSES = (*SKIP_CAUSES, "unchanged", "unaligned")
+# Under the markdown rules a blank line in code splits nothing, and a merge may undo a fence.
+FENCED = "fenced"
 
 # A token's first and last visible character, counted among the visible ones, and its place among the tokens
 # that share them, as the bytes of one character do. No change of whitespace alters this.
@@ -63,9 +67,12 @@ def text_split(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options
 def measure_text_edits(subject: Subject, names: Sequence[str]) -> dict[str, EditResult]:
     """Attention when a separator becomes a space, or the reverse. The two share the unedited pass."""
     edits = [name.removeprefix("text_") for name in names]
+    if not all(map(has_own_structure, subject.documents)):
+        require_separator(subject)
+    causes = (*CAUSES, FENCED) if subject.tokenizer.rules == "markdown" else CAUSES
     if "merge" in edits:
         subject.require_paragraphs()
-    columns, name = ("sum", "sites", *CAUSES), "-".join(["text", *edits])
+    columns, name = ("sum", "sites", *causes), "-".join(["text", *edits])
 
     def measure(index: int, totals: Arrays) -> Arrays:
         tally: dict[str, dict[str, float]] = {edit: defaultdict(float) for edit in edits}
@@ -85,9 +92,17 @@ def measure_text_edits(subject: Subject, names: Sequence[str]) -> dict[str, Edit
         sweep = subject.sweep(name, measure)
         rounding = measure_rounding(subject, name, measure, sweep)
     return {
-        f"text_{edit}": replace(edit_result(subject, sweep, edit, CAUSES, rounding), method="text")
+        f"text_{edit}": replace(edit_result(subject, sweep, edit, causes, rounding), method="text")
         for edit in edits
     }
+
+
+def require_separator(subject: Subject) -> None:
+    if not has_text_separator(subject.tokenizer):
+        raise NotApplicable(
+            f"Under the rules {rules_of(subject.tokenizer)!r} no whitespace opens a paragraph, so editing it "
+            "merges and splits none. Use other rules, or on an hRoPE model fake_merge and fake_split."
+        )
 
 
 def _rewrites(
@@ -117,6 +132,8 @@ def _rewrites(
         queries, keys = _align(site, before, token_keys(edited.text, new_spans))
         if np.array_equal(after.input_ids, window.input_ids):
             skipped["unchanged"] += 1
+        elif subject.tokenizer.rules == "markdown" and not edited.has_its_paragraphs(subject.tokenizer):
+            skipped[FENCED] += 1
         elif not queries.size or not keys.size:
             skipped["unaligned"] += 1
         else:

@@ -74,6 +74,12 @@ class Passage:
         starts = () if self.by_rules else (self.paragraph_starts, self.sentence_starts)
         return tokenizer.encode_structured(self.text, *starts, verbose=False, **options)
 
+    def has_its_paragraphs(self, tokenizer: HRopeTokenizer) -> bool:
+        """Whether the encoding has paragraphs at `paragraph_starts`, and nowhere else."""
+        encoded = self.encode(tokenizer, add_special_tokens=False)
+        places = first_visible(self.text, token_spans(self.text, encoded.encodings[0]))
+        return unit_starts(np.array(encoded["paragraph_ids"]), places) == self.paragraph_starts
+
     def tokenize(self, subject: Subject) -> tuple[Window, np.ndarray]:
         """The window of this text, cut to the context, and each token's characters as offsets [T, 2]."""
         encoded = self.encode(subject.tokenizer, add_special_tokens=False)

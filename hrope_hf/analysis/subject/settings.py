@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from hrope_hf.core.options import option
 from hrope_hf.core.types import Device, DType, StrPath, TokenizerSource
+from hrope_hf.data.options import RuleOptions
 from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.results.curves import Baseline, CurveOptions
 from hrope_hf.results.intervals import DRAWS
@@ -13,7 +14,7 @@ DEFAULT_CONTEXT = 1024
 
 
 @dataclass(kw_only=True)
-class CommonSettings(CurveOptions):
+class CommonSettings(CurveOptions, RuleOptions):
     """Those that a study has too."""
 
     max_documents: int | None = option("measure a seeded sample of at most this many documents", least=1)
@@ -22,9 +23,6 @@ class CommonSettings(CurveOptions):
     )
     draws: int = option("bootstrap draws behind each interval (2000)", DRAWS, least=2)
     by_head: bool = option("also give depth and effects by layer and head", False)
-    rules: Rules | None = option(
-        "prose, lines or code; by default the model's own, or chosen from the corpus"
-    )
     device: Device | None = option("where the analyses run; by default a GPU if there is one")
     dtype: DType | None = option("the analyses' precision; by default float32, or half if only that fits")
     progress: bool = option("show the analyses' progress bars", True, recorded=False)
@@ -65,6 +63,7 @@ class Options(TypedDict, total=False):
     draws: int
     by_head: bool
     rules: Rules | None
+    paragraph_markers: list[str] | None
     device: Device | None
     dtype: DType | None
     progress: bool

@@ -29,9 +29,11 @@ from hrope_hf.core.options import recorded_fields
 from hrope_hf.core.processes import processes
 from hrope_hf.core.public_names import public_name
 from hrope_hf.core.types import Checkpoint, Record
-from hrope_hf.data import choose_rules, iter_windows
+from hrope_hf.data import iter_windows
+from hrope_hf.data.rule_choice import default_rules, how_to_divide, rules_of
 from hrope_hf.data.sources import Source
 from hrope_hf.model.keywords import refuse_unknown
+from hrope_hf.model.segmenter_controls import markers_of
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 from hrope_hf.results.base import CorpusResult, Result
 from hrope_hf.results.estimates import Bootstrap
@@ -104,13 +106,15 @@ class Subject:
                 "This model is bound to no rules, as when it was trained on your own boundaries. Give a "
                 'corpus with paragraph_starts or sentence_starts, or name the rules, such as rules="prose".'
             )
-        rules = stated or own or choose_rules(self.documents)
-        if rules == own:
+        follows_model = bound and not (own and self.settings.tokenizer is not None)
+        markers = self.settings.markers(self.model.config if follows_model else self.source_tokenizer)
+        rules = stated or own or default_rules(self.documents, markers)
+        if (rules, markers) == (own, markers_of(self.source_tokenizer)):
             return self.source_tokenizer
         with warnings.catch_warnings():
             # That warning is about binding a model to a tokenizer such as BERT's, which no analysis does.
             warnings.filterwarnings("ignore", ".*discards")
-            return HRopeTokenizer.wrap(self.source_tokenizer, rules=rules)
+            return HRopeTokenizer.wrap(self.source_tokenizer, rules=rules, paragraph_markers=markers)
 
     @cached_property
     def is_causal(self) -> bool:
@@ -146,8 +150,8 @@ class Subject:
         ):
             raise ValueError(
                 f"The corpus has too few paragraphs to measure: no window of {self.context} tokens holds two "
-                f"under the {self.tokenizer.rules!r} rules. Put a blank line between paragraphs, use "
-                'rules="lines" (--rules lines) if each line is one, or raise the context.'
+                f"under the rules {rules_of(self.tokenizer)!r}. {how_to_divide(self.tokenizer)}. A longer "
+                "context may do too."
             )
 
     def require_length(self, context: int) -> None:
@@ -238,7 +242,7 @@ class Subject:
     def origin(self) -> Origin:
         measured: Traits = {
             "context": self.context,
-            "rules": self.tokenizer.rules,
+            "rules": rules_of(self.tokenizer),
             "dtype": str(self.model.dtype),
             "max_windows_per_document": self.settings.max_windows_per_document,
         }
@@ -257,6 +261,7 @@ class Subject:
             source=self.source,
             split=self.split,
             rules=self.tokenizer.rules,
+            paragraph_markers=markers_of(self.tokenizer),
             copies=self.copies,
         )
 
@@ -264,14 +269,14 @@ class Subject:
     def _folder(self) -> Path | None:
         if self.settings.resume_dir is None:
             return None
-        # The hashes stand for the first four, and partial sums don't depend on the last two.
-        free = ("tokenizer", "revision", "split", "max_documents", "device", "draws")
+        # The hashes and the rules stand for the first five, and partial sums don't depend on the last two.
+        free = ("tokenizer", "revision", "split", "max_documents", "paragraph_markers", "device", "draws")
         settings = {
             **{name: value for name, value in recorded_fields(self.settings).items() if name not in free},
             "the number of processes": processes(self.settings.distributed)[1],
             "the rows in a block of sums": ROWS,
             "context": self.context,
-            "rules": self.tokenizer.rules,
+            "rules": rules_of(self.tokenizer),
             "dtype": str(self.model.dtype),
         }
         hashes = {

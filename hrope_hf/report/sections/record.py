@@ -2,6 +2,7 @@
 
 import json
 
+from hrope_hf.data.rule_choice import name_rules
 from hrope_hf.report.blocks import Cell, Chart, Section, Table
 from hrope_hf.report.findings import Findings
 from hrope_hf.report.registry import PLOTS, SECTIONS, register_section
@@ -60,7 +61,14 @@ def sections(findings: Findings) -> list[Section]:
         "Models are comparable only on the same documents, which the hash identifies.",
         ["Corpus", "Source", "Split", "Rules", "Documents", "Hash"],
         [
-            [name, corpus.source, corpus.split, corpus.rules, corpus.documents, corpus.data_hash[:16]]
+            [
+                name,
+                corpus.source,
+                corpus.split,
+                name_rules(corpus.rules, corpus.paragraph_markers),
+                corpus.documents,
+                corpus.data_hash[:16],
+            ]
             for name, corpus in results.corpora.items()
         ],
     )
