@@ -36,6 +36,7 @@ from hrope_hf.model.segmenter_offsets import first_visible, token_spans
 
 BYTE_FALLBACK = "T5 pieces with byte fallback"
 TOKENIZERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", BYTE_FALLBACK]
+WINDOW = 1024
 
 Splitter = Callable[[str, str], Iterable[str]]  # (paragraph, language) -> its sentences
 
@@ -171,10 +172,18 @@ def print_markdown_agreement(name: str) -> None:
     readmes = installed_readmes()
     print(f"| {len(readmes)} READMEs | By the parser | Found by the rules | Found only by the rules |")
     print("|---|---|---|---|")
-    counts = markdown_agreement(HRopeTokenizer.wrap(name, "markdown"), readmes.values())
-    for kind, (both, found, wanted) in counts.items():
+    tokenizer = HRopeTokenizer.wrap(name, "markdown")
+    for kind, (both, found, wanted) in markdown_agreement(tokenizer, readmes.values()).items():
         extra = "" if kind.startswith("list") else found - both  # any sentence would count there
         print(f"| {kind} | {wanted:,} | {both:,} ({both / wanted:.2%}) | {extra} |")
+
+    # A window is read without what came before it. Its first tokens can't open what the text opens there.
+    scan, differs = tokenizer.get_segmenter().scan, []
+    for tokens in tokenizer(list(readmes.values()), verbose=False).input_ids:
+        places = np.arange(len(tokens)) % WINDOW
+        whole, cut = (scan([tokens], restarts=at)[0][0] == PARAGRAPH for at in (None, places == 0))
+        differs += np.logical_or.reduceat((whole != cut) & (places > 3), np.flatnonzero(places == 0)).tolist()
+    print(f"\n{sum(differs)} of {len(differs)} windows of {WINDOW} tokens get other paragraphs.")
 
 
 def main() -> None:

@@ -12,7 +12,10 @@ from hrope_hf.core.types import Checkpoint, Record
 from hrope_hf.results.origins import Origin, Traits, digest, training_traits
 
 # Config fields in which seeds of one model may differ.
-_INCIDENTAL = ("control_seed", "architectures", "auto_map", "dtype", "transformers_version", "use_cache")
+_INCIDENTAL = (
+    *("control_seed", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"),
+    *("format_version", "segmenter_bytes"),
+)
 
 
 def training_record(checkpoint: Checkpoint) -> Record | None:
