@@ -40,7 +40,7 @@ class Place(IntEnum):
 
 class Block(NamedTuple):
     place: Place = Place.LINE
-    count: int = 0  # the indentation, or the length of a closing fence
+    width: int = 0  # the indentation, or the length of a closing fence
     fence: str = ""
     nested: bool = False  # the fence is indented or follows a list marker
     due: bool = False  # the line before was a whole sentence
@@ -87,20 +87,20 @@ def read_block(block: Block, character: str) -> Move:
 
 
 def _indent(block: Block, space: str) -> Move:
-    return Move(block._replace(count=_CODE_INDENT if space == "\t" else min(block.count + 1, _CODE_INDENT)))
+    return Move(block._replace(width=_CODE_INDENT if space == "\t" else min(block.width + 1, _CODE_INDENT)))
 
 
 def _read_line_start(block: Block, character: str) -> Move:
     if character in _SPACES:
         return _indent(block, character)
-    if character == "#" and block.count < _CODE_INDENT:
+    if character == "#" and block.width < _CODE_INDENT:
         return Move(Block(Place.HASHES), PARAGRAPH, b"")
     if character == "|":
         return Move(Block(Place.ROW), SENTENCE, b"")
     if character in _BULLETS + _DIGITS:
         return Move(Block(Place.BULLET if character in _BULLETS else Place.NUMBER), SENTENCE, b"")
     if character in _FENCES:
-        after = Block(Place.TICKS, fence=character, nested=block.count > 0)
+        after = Block(Place.TICKS, fence=character, nested=block.width > 0)
     else:
         after = Block(Place.RULE if character == "=" else Place.TEXT)
     # Other bytes may begin a space, so they are left to prose, which has been told of a stop.
@@ -108,9 +108,9 @@ def _read_line_start(block: Block, character: str) -> Move:
 
 
 def _read_fenced(block: Block, character: str) -> Move:
-    place, count, fence, nested, _ = block
-    is_closed = place == Place.CLOSED or (place == Place.CLOSING and count == len(fence))
-    block = block._replace(count=0)
+    place, width, fence, nested, _ = block
+    is_closed = place == Place.CLOSED or (place == Place.CLOSING and width == len(fence))
+    block = block._replace(width=0)
     if character in _LINE_ENDS:
         return _LINE_IS_A_SENTENCE if is_closed else Move(block._replace(place=Place.CODE_LINE))
     if place == Place.OPENING and character == fence[0]:
@@ -119,12 +119,12 @@ def _read_fenced(block: Block, character: str) -> Move:
         return _TEXT if character == fence[0] == "`" else Move(block._replace(place=Place.INFO))
     if place == Place.CODE_LINE:
         if character in _SPACES:
-            return Move(block) if nested else _indent(block._replace(count=count), character)
-        if character == fence[0] and count < _CODE_INDENT:
-            return Move(block._replace(place=Place.CLOSING, count=1), SENTENCE)
+            return Move(block) if nested else _indent(block._replace(width=width), character)
+        if character == fence[0] and width < _CODE_INDENT:
+            return Move(block._replace(place=Place.CLOSING, width=1), SENTENCE)
         return Move(block._replace(place=Place.CODE), SENTENCE)
     if place == Place.CLOSING and character == fence[0]:
-        return Move(block._replace(count=min(count + 1, len(fence))))
+        return Move(block._replace(width=min(width + 1, len(fence))))
     return Move(block._replace(place=Place.CLOSED if is_closed and character in _SPACES else Place.CODE))
 
 
