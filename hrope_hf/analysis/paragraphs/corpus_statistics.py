@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -132,11 +132,17 @@ class Splitter:
 
     def __init__(self, rules: Rules, markers: list[str], tokenizer: HRopeTokenizer | None = None) -> None:
         self.rules, self.markers, self._tokenizer, self._unread = rules, markers, tokenizer, [*markers]
-        if tokenizer is None:
-            self._starts = partial(starts_in_text, segmenter=byte_segmenter(rules, markers), markers=markers)
-        else:
-            self._starts = partial(starts_in_tokens, tokenizer=tokenizer)
+        if tokenizer is not None:
             self._unread += [one.content for one in tokenizer.added_tokens_decoder.values() if one.special]
+
+    @cached_property
+    def _starts(self) -> Callable[[str], list[list[int]]]:
+        """Made when first needed: documents that bring their own paragraphs need no rules that read text."""
+        if self._tokenizer is not None:
+            return partial(starts_in_tokens, tokenizer=self._tokenizer)
+        return partial(
+            starts_in_text, segmenter=byte_segmenter(self.rules, self.markers), markers=self.markers
+        )
 
     def split(self, document: Fields) -> list[str]:
         text, starts = document["text"], document.get("paragraph_starts")
