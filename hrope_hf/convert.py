@@ -131,7 +131,7 @@ def _measure(
     split = "train" if data.has_splits(corpus) else None
     documents = data.load_corpus(corpus, split, max_documents=DENSITY_DOCUMENTS)
     # The converted model is bound to the rules, so any boundaries of the corpus's own don't count.
-    documents = documents.select_columns(["id", "text"])
+    documents = data.corpus.without_structure(documents)
     rules = rules or default_rules(documents, markers or ())
     tokenizer = HRopeTokenizer.wrap(tokenizer, rules, paragraph_markers=markers)
     density = data.measure_density(data.iter_windows(documents, tokenizer, CONTEXT))

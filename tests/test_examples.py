@@ -129,3 +129,15 @@ def test_retrieved_passages(tmp_path):
     starts = [found.start() for found in re.finditer("<", prompt)]
     (written,) = continuation(tmp_path, prompt, starts, max_new_tokens=4)
     assert f"The model writes {written.removeprefix(prompt)!r}." in printed
+
+
+def test_chat_lora(tmp_path):
+    printed = run_python(EXAMPLES / "chat_lora.py", "--out", tmp_path, "--max-steps", 4)
+    before, after = map(float, re.search(r"answers: ([\d.]+) before, ([\d.]+) after", printed).groups())
+    assert after < before - 0.3
+    assert "Juniper" in printed.splitlines()[-1] and printed.count("\nAssistant: ") == 2
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert model.get_momenta()[0].max() == pytest.approx(0.1)
+    turns = [{"role": role, "content": "One.\n\nTwo."} for role in ("system", "user", "assistant")]
+    tokens = tokenizer.apply_chat_template(turns, return_tensors="pt").input_ids
+    assert model.get_coordinates(tokens)[0, :, 0].unique().tolist() == [0, 1, 2]

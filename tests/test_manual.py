@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from chats import chat, save_rows
 from support import prose
 
 from _hrope_launcher import main
@@ -68,6 +69,7 @@ def folder(tmp_path_factory):
     notes = "\n".join(json.dumps({"text": prose(seed)}) for seed in range(200))
     for name in ("notes.jsonl", "DATA/wikitext2/train.jsonl"):
         (folder / name).write_text(notes)
+    save_rows(folder / "chats.jsonl", [{"messages": chat(seed, 1)} for seed in range(20)])
     return folder
 
 

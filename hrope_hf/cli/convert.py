@@ -23,6 +23,7 @@ from hrope_hf.data import (
     make_windows,
     measure_density,
 )
+from hrope_hf.data.corpus import without_structure
 from hrope_hf.data.options import RuleOptions, TextOptions
 from hrope_hf.data.rule_choice import rules_of
 from hrope_hf.model.configuration_hrope import Conversion
@@ -102,7 +103,7 @@ def _measure_cost(
     config: ConvertConfig, model: PreTrainedModel, tokenizer: HRopeTokenizer, documents: Dataset
 ) -> Record:
     context = min(config.context, model.config.max_position_embeddings)
-    documents = documents.select_columns(["id", "text"])
+    documents = without_structure(documents)
     windows = make_windows(documents, tokenizer, context)
     print(describe_corpus(documents, rules_of(tokenizer), measure_density(windows)))
     windows = evenly_spread(windows, config.max_eval_windows)

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from hrope_hf.core.types import Fields
 from hrope_hf.data import load_corpus
+from hrope_hf.data.conversations import chat_turns, has_conversations, render
 from hrope_hf.data.documents import STRUCTURE_COLUMNS
 from hrope_hf.data.options import RuleOptions, TextOptions
 from hrope_hf.data.rule_choice import default_rules, name_rules
@@ -56,6 +57,13 @@ def segment(config: SegmentConfig) -> None:
     )
     markers = config.markers(source)
     rules = config.rules or getattr(source, "rules", None) or default_rules(documents, markers)
+    if source is None and any(map(chat_turns, documents)):
+        raise ValueError(
+            f"{config.file} holds conversations, whose text and boundaries depend on the chat template. "
+            "Name the model or its tokenizer with --tokenizer."
+        )
+    if source is not None and has_conversations(documents):
+        documents = [{"id": document["id"], "text": render(document, source)[0]} for document in documents]
     find: Callable[[str], list[list[int]]]
     if source is None:
         find = partial(starts_in_text, segmenter=byte_segmenter(rules, markers), markers=markers)

@@ -13,7 +13,15 @@ from datasets import Dataset
 
 from hrope_hf.core.types import Fields
 
-from .documents import STRUCTURE_COLUMNS, CorpusWarning, Document, Notes, ReadOptions, clean_document
+from .documents import (
+    CONVERSATION,
+    STRUCTURE_COLUMNS,
+    CorpusWarning,
+    Document,
+    Notes,
+    ReadOptions,
+    clean_document,
+)
 from .mapped_dataset import mapped_dataset
 from .readers.formats import CHUNK_CHARACTERS
 from .sources import STDLIB, UNSPLIT, OpenSource, Reader, Source, open_source
@@ -36,6 +44,7 @@ _SCHEMA = pa.schema(
         ("id", pa.string()),
         ("text", pa.string()),
         *((name, pa.list_(pa.int64())) for name in STRUCTURE_COLUMNS),
+        (CONVERSATION, pa.string()),
     ]
 )
 
@@ -51,6 +60,9 @@ def load_corpus(
     encoding: str | None = None,
 ) -> Dataset:
     """Read documents into a Dataset with `id`, `text` and any `paragraph_starts` and `sentence_starts`.
+
+    A row with `messages`, or `prompt` and `completion`, is kept in `conversation_json` for the tokenizer to
+    render, and its `text` is its words alone.
 
     Args:
         source: A file, folder, glob, saved dataset, Hub id (`owner/name[@revision][:config]`),
@@ -103,9 +115,21 @@ def corpus_hash(documents: Iterable[Fields]) -> str:
     """A SHA-256 of the ids, texts and structure, in order."""
     digest = hashlib.sha256()
     for document in documents:
-        fields = [document["id"], document["text"], *(document.get(name) for name in STRUCTURE_COLUMNS)]
-        digest.update(json.dumps(fields).encode())
+        digest.update(json.dumps([document["id"], *contents(document)]).encode())
     return digest.hexdigest()
+
+
+def contents(document: Fields) -> list[object]:
+    """All of a document that a model sees. Hashes of these are published, so a plain one's never changes."""
+    conversation = filter(None, [document.get(CONVERSATION)])
+    return [document["text"], *(document.get(name) for name in STRUCTURE_COLUMNS), *conversation]
+
+
+def without_structure(documents: Dataset) -> Dataset:
+    """The documents as the rules would divide them."""
+    return documents.select_columns(
+        [name for name in documents.column_names if name not in STRUCTURE_COLUMNS]
+    )
 
 
 def count_copies(held_out: Dataset, training: Dataset) -> int:
@@ -123,8 +147,6 @@ def _load(source: OpenSource, split: str | None, max_documents: int | None) -> D
     corpus = mapped_dataset(map(vars, documents), _SCHEMA, "text")
     if len(corpus) == 0:
         raise _empty(source, split, notes)
-    unused = [name for name in STRUCTURE_COLUMNS if corpus.data.column(name).null_count == len(corpus)]
-    corpus = corpus.remove_columns(unused)
     if SPLIT_NAMES.get(split or "") in source.splits.keys() - {"train"}:
         _note_copies(corpus, source, notes)
     if notes.counts:

@@ -13,6 +13,8 @@ from hrope_hf.core.public_names import public_name
 # A document is tokenized in one piece, so this is what bounds the memory.
 MAX_DOCUMENT_CHARACTERS = 12_000_000
 STRUCTURE_COLUMNS = ("paragraph_starts", "sentence_starts")
+# The column that keeps a conversation until there is a tokenizer to render it.
+CONVERSATION = "conversation_json"
 BYTE_ORDER_MARK = "\ufeff"
 _NAMED_FILES = 5
 
@@ -28,6 +30,7 @@ class Document:
     place: str  # where a message should point: "a.csv, line 7"
     paragraph_starts: list[int] | None = None
     sentence_starts: list[int] | None = None
+    conversation_json: str | None = None  # `text` then holds its words, which decide its split
 
 
 @dataclass(frozen=True)
@@ -97,11 +100,13 @@ def clean_text(text: str) -> str:
 
 def clean_document(document: Document) -> Document:
     """Clean the text, and keep the user's boundaries on the characters that they pointed at."""
-    if len(document.text) > MAX_DOCUMENT_CHARACTERS:
+    conversation = document.conversation_json or ""
+    if max(len(document.text), len(conversation)) > MAX_DOCUMENT_CHARACTERS:
         raise too_long(document.place)
     try:
         document.text.encode()
         document.id.encode()
+        conversation.encode()
     except UnicodeEncodeError as error:
         raise ValueError(
             f"{document.place}: {error.object[error.start]!a} is not a whole Unicode character; the text or "

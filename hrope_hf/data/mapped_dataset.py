@@ -32,7 +32,10 @@ def batches(rows: Iterable[_Row], size_of: Callable[[_Row], int]) -> Iterator[li
 
 
 def mapped_dataset(rows: Iterable[Record], schema: pa.Schema, long_column: str) -> Dataset:
-    """Write the rows to a nameless temporary file and map it, so that even a killed run leaves nothing."""
+    """Write the rows to a nameless temporary file and map it, so that even a killed run leaves nothing.
+
+    A column that no row fills is left out.
+    """
     digest = hashlib.sha256()
     with tempfile.TemporaryFile() as file:
         with pa.ipc.new_stream(file, schema) as writer:
@@ -43,5 +46,7 @@ def mapped_dataset(rows: Iterable[Record], schema: pa.Schema, long_column: str) 
         small = file.tell() <= _IN_MEMORY_BYTES
         file.seek(0)
         data = file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+    table = table.drop_columns([name for name in schema.names if 0 < table[name].null_count == len(table)])
     # Without a fingerprint, Dataset would serialise the whole table to make one.
-    return Dataset(pa.ipc.open_stream(pa.py_buffer(data)).read_all(), fingerprint=digest.hexdigest()[:16])
+    return Dataset(table, fingerprint=digest.hexdigest()[:16])

@@ -10,6 +10,7 @@ from hrope_hf.model.segmenter_controls import markers_of
 from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
+from .conversations import chat_turns
 from .corpus import load_corpus
 from .documents import CorpusWarning
 from .readers.formats import file_format
@@ -32,8 +33,8 @@ def choose_rules(
     config: str | None = None,
     streaming: bool = False,
     encoding: str | None = None,
-) -> Literal["prose", "code"]:
-    """Return "code" if most of the first 200 documents are source code, and otherwise "prose".
+) -> Literal["prose", "code", "turns"]:
+    """Return "turns" or "code" if most of the first 200 documents are chats or source code, else "prose".
 
     A paragraph per line can't be told from hard wrapping for sure, so "lines" is suggested in a warning.
     """
@@ -47,6 +48,8 @@ def choose_rules(
             encoding=encoding,
             max_documents=_SAMPLE_DOCUMENTS,
         )
+    if 2 * sum(bool(chat_turns(document)) for document in sample) > len(sample):
+        return "turns"
     if 2 * sum(map(_is_code, sample)) > len(sample):
         return "code"
     warn_if_lines(sample)

@@ -165,10 +165,12 @@ def _open_objects(source: Rows | Mapping[str, Rows], name: str, options: ReadOpt
     return OpenSource(name, splits)
 
 
-def _read_object(rows: Rows, name: str, split: str, text_column: str | None, _: Notes) -> Iterator[Document]:
+def _read_object(
+    rows: Rows, name: str, split: str, text_column: str | None, notes: Notes
+) -> Iterator[Document]:
     if isinstance(rows, datasets.Dataset | datasets.IterableDataset):
         rows = rows.with_format(None)
     where = f"{name}, {split}" if split else name
     return row_documents(
-        ((f"{where}, row {index}", row) for index, row in enumerate(rows)), split or "row", text_column
+        ((f"{where}, row {index}", row) for index, row in enumerate(rows)), split or "row", text_column, notes
     )

@@ -11,14 +11,15 @@ from hrope_hf.core.types import Fields, Record
 from hrope_hf.model.segmenter_controls import markers_of
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
-from .documents import STRUCTURE_COLUMNS
+from .conversations import AnswerCounts, Conversation
+from .documents import CONVERSATION, STRUCTURE_COLUMNS
 from .mapped_dataset import batches, mapped_dataset
 from .rule_choice import warn_if_lines
 
 _SCHEMA = pa.schema(
     [
         ("document_id", pa.string()),
-        *((name, pa.list_(pa.int32())) for name in ("input_ids", "paragraph_ids", "sentence_ids")),
+        *((name, pa.list_(pa.int32())) for name in ("input_ids", "paragraph_ids", "sentence_ids", "labels")),
         *((name, pa.bool_()) for name in ("first_cut", "last_cut", "starts_mid_sentence")),
     ]
 )
@@ -34,15 +35,20 @@ def make_windows(
     min_tokens: int = 2,
     add_eos: bool = True,
 ) -> Dataset:
-    """The rows of `iter_windows` as a Dataset, mapped from a temporary file when it is large."""
+    """The rows of `iter_windows` that have a token to score, as a Dataset in a mapped temporary file."""
     documents = iter(documents)
     sample = list(islice(documents, _SAMPLE_DOCUMENTS))
     if not markers_of(tokenizer) and getattr(tokenizer, "rules", None) == "prose":
         warn_if_lines(sample)
     rows = iter_windows(chain(sample, documents), tokenizer, context, min_tokens=min_tokens, add_eos=add_eos)
-    windows = mapped_dataset(rows, _SCHEMA, "input_ids")
+    answers = AnswerCounts(context)
+    windows = mapped_dataset(filter(answers.add, rows), _SCHEMA, "input_ids")
+    answers.report()
     if len(windows) == 0:
         raise ValueError(f"No document has {min_tokens} tokens, so there are no windows. Use longer texts.")
+    if "labels" in windows.column_names and windows.data["labels"].null_count:  # plain text among chats
+        filled = ({**row, "labels": row["labels"] or row["input_ids"]} for row in windows)
+        return mapped_dataset(filled, _SCHEMA, "input_ids")
     return windows
 
 
@@ -58,11 +64,13 @@ def iter_windows(
 
     Every window starts with the BOS that the tokenizer puts before a text, if it does. With `add_eos`, the
     end-of-text token follows a document's last token, and never a window that merely fills up. A document's
-    last window is left out if it is shorter than `min_tokens`.
+    last window is left out if it is shorter than `min_tokens`. A conversation is one window, cut at the
+    context as TRL cuts it, since a later one would hold answers without their questions.
 
     Yields:
         `document_id`; `input_ids`, `paragraph_ids` and `sentence_ids`, each [T] and the last two from 0;
         `first_cut` and `last_cut`, whether that paragraph goes on outside; and `starts_mid_sentence`.
+        For a conversation also `labels` [T], which are -100 outside the answers, and `answer_cut`.
     """
     if not hasattr(tokenizer, "get_segmenter"):
         raise ValueError("Windows need an HRopeTokenizer. Make one with HRopeTokenizer.wrap(tokenizer).")
@@ -71,10 +79,23 @@ def iter_windows(
         raise ValueError(f"A context of {context} tokens is too short for a window. Raise the context.")
     suffix = [tokenizer.eos_token_id] if add_eos and tokenizer.eos_token_id is not None else []
     for batch in batches(documents, lambda document: len(document["text"])):
-        for document, encoding in zip(batch, _encode(batch, tokenizer), strict=True):
-            for window in _cut(encoding, tokenizer, context, prefix, suffix, _has_structure(document)):
+        encodings = _encode([one for one in batch if one.get(CONVERSATION) is None], tokenizer)
+        for document in batch:
+            if document.get(CONVERSATION) is None:
+                windows = _cut(next(encodings), tokenizer, context, prefix, suffix, _has_structure(document))
+            else:
+                windows = _conversation_window(Conversation(document, tokenizer), tokenizer, context)
+            for window in windows:
                 if len(window["input_ids"]) >= min_tokens:
                     yield {"document_id": document["id"], **window}
+
+
+def _conversation_window(
+    conversation: Conversation, tokenizer: HRopeTokenizer, context: int
+) -> Iterator[Record]:
+    labels, is_cut = conversation.labels(context)
+    window = next(_cut(conversation.encoding, tokenizer, context, [], [], own_structure=False))
+    yield {**window, "labels": labels, "answer_cut": is_cut}
 
 
 def _opening_tokens(tokenizer: HRopeTokenizer) -> list[int]:

@@ -85,6 +85,7 @@ def model_card(
         kind=kind,
         metadata=metadata,
         license_files=list((config.source_metadata or {}).get(FILES, ())),
+        chats=(folder / "chat_template.jinja").exists() and auto_class == "AutoModelForCausalLM",
         training=training,
         conversion=conversion,
         shown_settings=SHOWN_SETTINGS,

@@ -13,7 +13,8 @@ from torch.nn.functional import cross_entropy
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
-IGNORE = -100
+from hrope_hf.core.types import Fields
+from hrope_hf.data.conversations import IGNORE
 
 
 class HeldOutLoss(evaluate.Metric):
@@ -32,6 +33,11 @@ class HeldOutLoss(evaluate.Metric):
         loss = math.fsum(nats) / sum(tokens)
         perplexity = math.exp(min(loss, math.log(sys.float_info.max)))
         return {"token_loss": loss, "perplexity": perplexity, "tokens": sum(tokens)}
+
+
+def labels_of(window: Fields) -> list[int]:
+    """A conversation's own labels. Other text is scored on every token."""
+    return window.get("labels", window["input_ids"])
 
 
 def window_sums(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -65,6 +71,6 @@ def mean_loss(model: PreTrainedModel, windows: Dataset) -> dict[str, float]:
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
     sums = []
     for window in tqdm(windows, desc="Scoring", leave=False):
-        input_ids = torch.tensor([window["input_ids"]], device=model.device)
-        sums.append(window_sums(model(input_ids, use_cache=False).logits, input_ids))
+        input_ids, labels = torch.tensor([[window["input_ids"]], [labels_of(window)]], device=model.device)
+        sums.append(window_sums(model(input_ids, use_cache=False).logits, labels))
     return score(torch.cat(sums).cpu())

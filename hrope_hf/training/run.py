@@ -16,6 +16,7 @@ from hrope_hf.core.folders import Plan, claimed
 from hrope_hf.core.safe_writes import read_json, write_json
 from hrope_hf.core.types import Fields, Record, TokenizerSource
 from hrope_hf.data import corpus_hash, describe_corpus, make_windows, measure_density
+from hrope_hf.data.conversations import has_conversations, stop_at_turn_ends
 from hrope_hf.data.corpus import count_copies
 from hrope_hf.data.rule_choice import rules_of
 from hrope_hf.model.rotary import initial_momenta
@@ -26,7 +27,7 @@ from .metrics import evenly_spread
 from .ramp import FrequencyRamp
 from .resuming import MODEL_FILES, find_damage, saved_tokenizer
 from .starting_point import make_model, make_tokenizer
-from .trainer import COLUMNS, HRopeTrainer, training_arguments
+from .trainer import HRopeTrainer, training_arguments
 from .tuning.choice import recorded_tuning
 from .tuning.setup import tune
 from .uploads import push_run, run_repository
@@ -87,6 +88,8 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
     if copies := count_copies(held_out, documents):
         say(f"{copies:,} of {len(held_out):,} held-out documents are also training text.")
     model = make_model(config, tokenizer, density.mean_paragraph_tokens)
+    if has_conversations(documents):
+        stop_at_turn_ends(model.generation_config, tokenizer)
     # A model of the user's own boundaries stays unbound, so that a tool that drops the ids fails.
     own_structure = not {"paragraph_starts", "sentence_starts"}.isdisjoint(documents.column_names)
     if config.from_checkpoint and not (model.config.rules or own_structure or config.rules):
@@ -99,10 +102,10 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
     starting_turn = _fastest_turn(model)
     callbacks = _ramps(config, model)
     # As arrays, a batch is collated several times sooner than from lists, and a GPU would wait for it.
-    training_windows = windows.select_columns(COLUMNS).with_format("numpy")
+    windows = windows.with_format("numpy")
     is_under_way = (out / PLAN_FILE).exists() and any(out.glob("checkpoint-*"))
     recorded = recorded_tuning(read_json(out / PLAN_FILE)) if is_under_way else {}
-    tuning, plan["tuning"] = tune(model, training_windows, config, args, recorded)
+    tuning, plan["tuning"] = tune(model, windows, config, args, recorded)
     epochs = args.max_steps * config.batch_size / len(windows)
     say(
         f"Training {model.config.variant_name}: {model.num_parameters():,} parameters, "
@@ -113,8 +116,8 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
     trainer = HRopeTrainer(
         model=model,
         args=args,
-        train_dataset=training_windows,
-        eval_dataset=evenly_spread(held_out_windows, CURVE_WINDOWS).select_columns(COLUMNS),
+        train_dataset=windows,
+        eval_dataset=evenly_spread(held_out_windows, CURVE_WINDOWS),
         processing_class=tokenizer,
         callbacks=callbacks,
         momenta_learning_rate=config.momenta_learning_rate,
@@ -133,7 +136,7 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
         tokens = steps * config.batch_size * density.tokens / len(windows)
         say(f"{steps:,} steps took {seconds:,.1f} s: {tokens / seconds:,.0f} tokens a second.", flush=True)
     history = list(trainer.state.log_history)
-    metrics = trainer.evaluate(held_out_windows.select_columns(COLUMNS))
+    metrics = trainer.evaluate(held_out_windows)
     if not math.isfinite(metrics["eval_loss"]):
         raise ValueError("Training diverged: the held-out loss isn't finite. Lower --learning-rate.")
 
@@ -147,6 +150,7 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
         "rules": tokenizer.rules,
         "paragraph_markers": tokenizer.paragraph_markers,
         "own_structure": own_structure,
+        "conversations": has_conversations(held_out),
         "parameters": model.num_parameters(),
         "documents": len(documents),
         "held_out_copies": copies,

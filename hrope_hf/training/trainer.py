@@ -1,6 +1,8 @@
 """The few things that a matched, resumable run needs beyond a stock Trainer."""
 
 import dataclasses
+from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from hrope_hf.core.types import Fields
 
 from .config import TrainConfig
-from .metrics import IGNORE, score, window_sums
+from .metrics import IGNORE, labels_of, score, window_sums
 from .resuming import STATE_FILE, last_checkpoint
 
 COLUMNS = ["input_ids", "paragraph_ids", "sentence_ids"]
@@ -36,11 +38,11 @@ REFUSED_ARGUMENTS = {
 def collate(windows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
     """Pad on the right, where causal attention never looks. That needs no mask, which makes SDPA faster."""
 
-    def stack(column: str, padding: int) -> torch.Tensor:
-        rows = [torch.tensor(window[column], dtype=torch.int64) for window in windows]
+    def stack(read: Callable[[Fields], list[int]], padding: int) -> torch.Tensor:
+        rows = [torch.tensor(read(window), dtype=torch.int64) for window in windows]
         return pad_sequence(rows, batch_first=True, padding_value=padding)
 
-    return {**{column: stack(column, 0) for column in COLUMNS}, "labels": stack("input_ids", IGNORE)}
+    return {**{name: stack(itemgetter(name), 0) for name in COLUMNS}, "labels": stack(labels_of, IGNORE)}
 
 
 def training_arguments(config: TrainConfig) -> TrainingArguments:

@@ -11,7 +11,7 @@ from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
-from hrope_hf.analysis.subject.token_losses import scored_positions, token_losses
+from hrope_hf.analysis.subject.token_losses import cut_conversations, scored_positions, token_losses
 from hrope_hf.core.live_models import context_limit
 from hrope_hf.core.options import check_among
 from hrope_hf.core.types import Checkpoint
@@ -52,7 +52,8 @@ class LossResult(ScoredResult):
     edges: tuple[int, ...] = ()  # of the bins: each holds the positions from one edge up to the next
     by_position: dict[int, Estimate] = field(default_factory=dict)  # by a bin's first position
     by_role: dict[str, Estimate] = field(default_factory=dict)
-    every_window: bool = True  # no window was left out by max_windows_per_document
+    every_window: bool = True  # no text was left out, by max_windows_per_document or as a cut answer
+    cut_conversations: int = 0  # those with answers beyond the context
 
     def describe(self) -> str:
         text = f"loss {describe_loss(self.loss, self.interval, self.reason)}"
@@ -62,6 +63,7 @@ class LossResult(ScoredResult):
         if self.unit != "bits a byte" and self.bits_per_byte is not None:
             text += f", {self.bits_per_byte:.3f} bits a byte"
         text += f", tokens={self.tokens}, documents={self.documents}, context={self.context}"
+        text += f", cut_conversations={self.cut_conversations}" if self.cut_conversations else ""
         text += "".join(
             f", {n}={getattr(self, n)}" for n in ("positions", "role") if getattr(self, n) != "all"
         )
@@ -151,6 +153,7 @@ def _measure(subject: Subject, context: int, trained_length: int | None) -> Loss
         raise ValueError(f"trained_length is {trained_length!r}. Give a number of tokens, 2 or more.")
     trained_length = trained_length or context_limit(subject.model.config)
     edges, sizes = _edges(context, trained_length), _ByteCounter(subject)
+    cut = cut_conversations(subject, context)
 
     def measure(index: int, totals: Arrays) -> Arrays:
         windows = subject.windows(index, context)
@@ -174,7 +177,8 @@ def _measure(subject: Subject, context: int, trained_length: int | None) -> Loss
         context=context,
         trained_length=trained_length,
         edges=edges,
-        every_window=not any(record["sampled"][0] for record in sweep.records),
+        every_window=not (cut or any(record["sampled"][0] for record in sweep.records)),
+        cut_conversations=cut,
         draws=subject.settings.draws,
         seed=subject.settings.seed,
     ).from_sums([sums if np.isnan(spelled).any() else replace(sums, bytes=spelled.astype(np.int64))])

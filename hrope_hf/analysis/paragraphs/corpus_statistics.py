@@ -19,6 +19,7 @@ from hrope_hf.analysis.subject.subject import Subject
 from hrope_hf.analysis.subject.sweeps import Sweep, run_sweep
 from hrope_hf.core.public_names import public_name
 from hrope_hf.core.types import Device, Fields, StrPath
+from hrope_hf.data.conversations import chat_turns
 from hrope_hf.data.options import RuleOptions
 from hrope_hf.data.rule_choice import default_rules, has_text_separator
 from hrope_hf.data.sources import Source
@@ -145,6 +146,8 @@ class Splitter:
         )
 
     def split(self, document: Fields) -> list[str]:
+        if self.rules == "turns" and (turns := chat_turns(document)):  # its text has no template's tokens
+            return [turn.strip() for turn in turns if turn.strip()]
         text, starts = document["text"], document.get("paragraph_starts")
         if starts is None:
             starts = self._starts(text)[0]

@@ -13,7 +13,7 @@ from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
-from hrope_hf.analysis.subject.token_losses import scored_positions, token_losses
+from hrope_hf.analysis.subject.token_losses import cut_conversations, scored_positions, token_losses
 from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data import measure_density
@@ -139,6 +139,7 @@ def measure_substitution(subject: Subject) -> SubstitutionResult:
     """Loss under other paragraph ids."""
     subject.require_coordinates()
     subject.require_paragraphs()
+    cut_conversations(subject, subject.context)
     has_channel = bool(subject.model.get_momenta()[0].any())
     # A copy, since a live model's config is the user's.
     config = copy.copy(subject.model.config)

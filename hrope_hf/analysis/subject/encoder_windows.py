@@ -74,4 +74,10 @@ def whole_window(
         )
     # No analysis edits these windows, so nothing reads where they were cut.
     flags = ("first_cut", "last_cut", "starts_mid_sentence", "opens_document", "closes_document")
-    return Window(np.array(tokens), np.array(paragraphs), np.array(sentences), **dict.fromkeys(flags, False))
+    return Window(
+        np.array(tokens),
+        np.array(paragraphs),
+        np.array(sentences),
+        labels=None,
+        **dict.fromkeys(flags, False),
+    )

@@ -8,6 +8,7 @@ import numpy as np
 from transformers import BatchEncoding
 
 from hrope_hf.core.types import Fields, Record
+from hrope_hf.data.conversations import render
 from hrope_hf.model.segmenter_offsets import first_visible, token_spans
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
@@ -98,8 +99,8 @@ def read_passages(subject: Subject, index: int) -> list[Passage]:
     It is cut from the document, since decoding tokens doesn't always give back what was encoded.
     """
     document = subject.documents[index]
-    whole, by_rules = document["text"], not has_own_structure(document)
-    encoding = subject.tokenizer(whole, verbose=False).encodings[0]
+    whole, encoded = render(document, subject.tokenizer)
+    encoding, by_rules = encoded.encodings[0], not has_own_structure(document)
     body = np.flatnonzero([source is not None for source in encoding.sequence_ids])
     if not len(body):
         return []

@@ -9,8 +9,8 @@ import numpy as np
 from datasets import Dataset
 
 from hrope_hf.core.types import Fields
-from hrope_hf.data.corpus import corpus_hash, has_splits, load_corpus, load_held_out, words_digest
-from hrope_hf.data.documents import STRUCTURE_COLUMNS, CorpusWarning
+from hrope_hf.data.corpus import contents, corpus_hash, has_splits, load_corpus, load_held_out, words_digest
+from hrope_hf.data.documents import CorpusWarning
 from hrope_hf.data.sources import Source
 from hrope_hf.results.pairs import document_key
 
@@ -29,6 +29,7 @@ class Window:
     starts_mid_sentence: bool
     opens_document: bool
     closes_document: bool
+    labels: Sequence[int] | None = None  # a conversation's
 
 
 def seeded_sample(count: int, limit: int | None, seed: int | Sequence[int]) -> list[int]:
@@ -78,7 +79,7 @@ def document_keys(documents: Dataset) -> list[int]:
 
 
 def _key(document: Fields) -> int:
-    return document_key(document["text"], *(document.get(name) for name in STRUCTURE_COLUMNS))
+    return document_key(*contents(document))
 
 
 def document_seed(seed: int, key: int) -> tuple[int, int]:

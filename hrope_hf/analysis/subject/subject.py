@@ -187,6 +187,7 @@ class Subject:
                 **{name: rows[number][name] for name in ("first_cut", "last_cut", "starts_mid_sentence")},
                 opens_document=number == 0,
                 closes_document=number == len(rows) - 1,
+                labels=rows[number].get("labels"),
             )
             for number in seeded_sample(
                 len(rows), self.settings.max_windows_per_document, self.seed_of(index)

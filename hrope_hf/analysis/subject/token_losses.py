@@ -11,15 +11,29 @@ from transformers import PreTrainedModel
 
 from hrope_hf.analysis.errors import NotApplicable
 from hrope_hf.core.live_models import backbone_of
+from hrope_hf.data import iter_windows
+from hrope_hf.data.conversations import IGNORE, AnswerCounts, has_conversations
 
 from .sampling import Window
+from .subject import Subject
 
 ROWS_AT_ONCE = 128
 
 
 def scored_positions(window: Window) -> np.ndarray:
-    """The tokens that a held-out loss counts: all but the first, which nothing predicts."""
-    return np.arange(1, len(window.input_ids))
+    """The tokens that a held-out loss counts: all that are predicted, but of a conversation the answers."""
+    labels = window.input_ids if window.labels is None else np.array(window.labels)
+    return 1 + np.flatnonzero(labels[1:] != IGNORE)
+
+
+def cut_conversations(subject: Subject, context: int) -> int:
+    """How many have answers beyond the context. It warns of them, and raises if no answer is left."""
+    answers = AnswerCounts(context)
+    if has_conversations(subject.documents):
+        for row in iter_windows(subject.documents, subject.tokenizer, context):
+            answers.add(row)
+    answers.report()
+    return answers.cut
 
 
 def token_losses(

@@ -59,7 +59,7 @@ def _chunks(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _by_rows(read_rows: Callable[[File], Iterator[Row]]) -> FileReader:
-    return lambda file: row_documents(read_rows(file), file.name, file.options.text_column)
+    return lambda file: row_documents(read_rows(file), file.name, file.options.text_column, file.notes)
 
 
 FORMATS: dict[str, FileReader] = {

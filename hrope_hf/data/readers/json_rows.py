@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from hrope_hf.data.documents import MAX_DOCUMENT_CHARACTERS, too_long
 
+from .conversation_rows import has_turns
 from .file_lines import File, read_pieces
 from .row_documents import Row
 from .text_columns import PARAGRAPHS, column_key, text_names
@@ -41,7 +42,8 @@ def _unwrap(value: object, text_column: str | None) -> list[object]:
     if isinstance(value, dict) and not any(column_key(key) in text_names(text_column) for key in value):
         lists = [item for item in value.values() if isinstance(item, list) and item]
         is_bare = len(value) == 1 and PARAGRAPHS not in map(column_key, value)
-        if len(lists) == 1 and (isinstance(lists[0][0], dict) or is_bare):
+        is_conversation = text_column is None and has_turns(value)
+        if len(lists) == 1 and (isinstance(lists[0][0], dict) or is_bare) and not is_conversation:
             return lists[0]
     return [value]
 

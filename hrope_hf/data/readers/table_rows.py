@@ -90,6 +90,8 @@ def _find_header(file: File) -> _Header:
             break  # a row of data that holds a word such as "article", under the real header
         return header
     number, line = visible[0] if visible else (1, "")
+    if not text_column and (header := _as_header(number, line, ("messages", "completion"))):
+        return header
     raise ValueError(
         f"{path}, line {number}: no header with a column named {' or '.join(map(repr, wanted))}; the file "
         f"starts with {line.strip()!r:.100}. {COLUMN_ADVICE}, or add a header."
