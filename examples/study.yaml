@@ -36,6 +36,9 @@ context: 512
 batch_size: 4
 max_steps: 800
 learning_rate: 0.003
+precision: null  # these three are chosen by the device
+compile: null
+lean_loss: null
 save_steps: null                # keep a checkpoint this often, and give the depth at each
 training:                       # any other field of TrainConfig
   weight_decay: 0.1

@@ -1,11 +1,12 @@
 """The settings of a study."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TypeVar
 
 from hrope_hf.analysis.subject.settings import Settings
 from hrope_hf.core.options import check_among, check_list, fields_of, option, recorded_fields
@@ -22,6 +23,8 @@ from hrope_hf.training.presets import Preset
 from .analyses import AnalysesConfig
 from .presets import PRESETS
 
+Config = TypeVar("Config")
+
 # What differs from run to run, and the study's field for it.
 _SET_BY_STUDY = {
     "data": "--data",
@@ -37,6 +40,20 @@ _FOLDER_NAME = re.compile(r"\w[\w-]{0,63}")
 _RESERVED = re.compile(r"figures|tables|logs|con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
 
 
+def _remembering_keywords(cls: type[Config]) -> type[Config]:
+    """A default that was typed out must count as a change when a study is resumed."""
+    init = cls.__init__
+
+    @functools.wraps(init)
+    def remember(self: Config, **given: object) -> None:
+        vars(self)["_keywords"] = set(given)
+        init(self, **given)
+
+    cls.__init__ = remember  # type: ignore[assignment, method-assign]
+    return cls
+
+
+@_remembering_keywords
 @dataclass(kw_only=True)
 class StudyConfig(AnalysesConfig, RunSettings):
     """Train variants × seeds × corpora, measure them on held-out text, and write a report.
@@ -77,12 +94,6 @@ class StudyConfig(AnalysesConfig, RunSettings):
         default_factory=dict,
         metadata={"help": "TrainConfig fields for one corpus, such as notes='{rules: lines}'"},
     )
-
-    def __new__(cls, **given: object) -> Self:
-        # A default that was typed out must count as a change when a study is resumed.
-        config = super().__new__(cls)
-        vars(config)["_keywords"] = set(given)
-        return config
 
     def __post_init__(self) -> None:
         super().__post_init__()

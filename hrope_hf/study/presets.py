@@ -28,6 +28,7 @@ PRESETS: dict[Preset, Record] = {
         "analyses": _ANSWER,
         "max_documents": 100,
         "max_windows_per_document": 2,
+        "workers": 2,  # so small a model gains more from a second run than from a second thread
     },
     "small": {
         "data": _CODE,

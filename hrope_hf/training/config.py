@@ -122,12 +122,15 @@ class TrainConfig(RunSettings, SourceOptions):
         if self.tokenizer is not None or self.vocab_size is not None:
             defaults.pop("tokenizer", None)
             defaults.pop("vocab_size", None)
+        model = {**defaults.pop("model", {}), **self.model}
         if self.max_steps is not None:
             # A shortened run keeps the preset's share of warm-up.
             scaled = defaults["warmup_steps"] * self.max_steps // defaults["max_steps"]
             defaults["warmup_steps"] = min(defaults["warmup_steps"], scaled)
         return dataclasses.replace(
-            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
+            self,
+            model=model,
+            **{name: value for name, value in defaults.items() if getattr(self, name) is None},
         )
 
     def read_training(self) -> Dataset:
