@@ -14,7 +14,7 @@ COMMANDS = {
     "study": "train variants side by side, analyse them and write a report",
     "train": "train one model, from scratch or from a checkpoint",
     "analyze": "measure how any checkpoint treats paragraphs",
-    "convert": "turn a pretrained Llama, Mistral or Qwen model into an hRoPE model",
+    "convert": "turn a pretrained Llama, Qwen, Pythia or the like into an hRoPE model",
     "report": "make one report from the saved results of studies or analyses",
     "segment": "show the paragraphs and sentences that the rules find in a file",
     "publish": "push a checkpoint or a whole study to the Hub, with model cards",

@@ -16,8 +16,9 @@ from .core.checkpoints import load_config, load_model
 from .core.options import check_among
 from .core.public_names import public_name
 from .core.types import Checkpoint, DType, Record, TokenizerSource
-from .model.configuration_hrope import Conversion
-from .model.modeling_hrope import FAMILIES
+from .model.configuration_hrope import Conversion, rotary_size
+from .model.families import FAMILIES
+from .model.modeling_hrope import model_class
 from .model.rotary import HRopeRotary
 from .model.segmenter_rules import Rules
 from .model.source_license import FILES, is_license_name
@@ -48,7 +49,9 @@ def convert(
     dtype: DType = "auto",
     revision: str | None = None,
 ) -> tuple[PreTrainedModel, HRopeTokenizer]:
-    """Return an hRoPE copy of a Llama, Mistral, Qwen2 or Qwen3 model, and its bound tokenizer.
+    """Return an hRoPE copy of a pretrained model, and its bound tokenizer.
+
+    docs/conversion.md lists the families that convert.
 
     Args:
         source: A Hub name, a folder or a live causal language model, which is left as it is.
@@ -66,7 +69,7 @@ def convert(
     live: PreTrainedModel | None = source if isinstance(source, torch.nn.Module) else None
     name = str(source) if live is None else live.config.name_or_path
     stock_config = live.config if live is not None else load_config(name, revision=revision)
-    model_class = _family(stock_config)
+    converted_class = _converted_class(stock_config)
     if tokenizer is None and not name:
         raise ValueError("This model wasn't loaded from a checkpoint, so pass its tokenizer: tokenizer=...")
     if tokenizer is None:
@@ -76,11 +79,11 @@ def convert(
     fields = stock_config.to_dict()
     for key in ("model_type", "architectures", "auto_map", "_name_or_path", "transformers_version"):
         fields.pop(key, None)
-    pairs = (fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]) // 2
+    pairs = rotary_size(stock_config) // 2
     each = max(1, pairs // 8)
     if mode == "axial":
         fields.update(rotary_split=[each, each, pairs - 2 * each], conversion_unit_tokens=list(unit_tokens))
-    config = model_class.config_class(
+    config = converted_class.config_class(
         **fields,
         conversion=mode,
         rotary_layout="axial" if mode == "axial" else "mixed",
@@ -94,28 +97,30 @@ def convert(
         raise ValueError(f"convert needs a causal language model, not a {type(stock).__name__}.")
     # A live source keeps its own tensors. Tied ones are copied once, and stay tied.
     weights = copy.deepcopy(stock.state_dict()) if live is not None else stock.state_dict()
-    weights.update(HRopeRotary(config).state_dict(prefix="model.rotary_emb."))
+    weights.update(HRopeRotary(config).state_dict(prefix=f"{stock.base_model_prefix}.rotary_emb."))
     model = load_model(
-        None, model_class, config=config, state_dict=weights, dtype=stock.dtype if dtype == "auto" else dtype
+        None,
+        converted_class,
+        config=config,
+        state_dict=weights,
+        dtype=stock.dtype if dtype == "auto" else dtype,
     )
     model.generation_config = copy.deepcopy(stock.generation_config)
     model.to(stock.device).bind_tokenizer(tokenizer)
     return model, tokenizer
 
 
-def _family(config: PreTrainedConfig) -> type[PreTrainedModel]:
+def _converted_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     if hasattr(config, "rotary_layout"):
         raise ValueError("This is already an hRoPE checkpoint. Fine-tune it with `hrope train --from`.")
     if config.model_type not in FAMILIES:
-        raise ValueError(
-            f"Models of type {config.model_type!r} can't be converted. The supported families are Llama, "
-            "Mistral, Qwen2 and Qwen3."
-        )
+        titles = ", ".join(family.title for family in FAMILIES.values())
+        raise ValueError(f"Models of type {config.model_type!r} can't be converted. These can: {titles}.")
     if getattr(config, "quantization_config", None):
         raise ValueError(
             "A quantized model can't be converted. Convert the original, then quantize the result."
         )
-    return FAMILIES[config.model_type]
+    return model_class(config.model_type)
 
 
 def _measure(

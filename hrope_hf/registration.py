@@ -2,36 +2,47 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cache, partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 import transformers
 
-from .model.configuration_hrope import CONFIGS
-from .model.modeling_hrope import MODELS, tell_trainer
+from .model.configuration_hrope import config_class
+from .model.families import FAMILIES, HEADS
+from .model.modeling_hrope import model_class, tell_trainer
 from .model.tokenization_hrope import HRopeTokenizer
 
 PEFT_TABLES = "peft.utils"
 
 
 def register() -> None:
-    for family, config_class in CONFIGS.items():
-        transformers.AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
-        transformers.AutoTokenizer.register(config_class, HRopeTokenizer, exist_ok=True)
-        for auto_class, model_class in MODELS[family].items():
-            getattr(transformers, auto_class).register(config_class, model_class, exist_ok=True)
-        tell_trainer(MODELS[family]["AutoModelForCausalLM"])
+    for model_type in FAMILIES:
+        config = config_class(model_type)
+        transformers.AutoConfig.register(config.model_type, config, exist_ok=True)
+        transformers.AutoTokenizer.register(config, HRopeTokenizer, exist_ok=True)
+        config._on_use = staticmethod(partial(_register_models, model_type))
+    _register_models("llama")
     if tables := sys.modules.get(PEFT_TABLES):
         _tell_peft(tables)
     else:
         sys.meta_path.insert(0, _PeftWatcher())
 
 
+@cache
+def _register_models(model_type: str) -> None:
+    """Importing every stock decoder would be slow, and an Auto class needs a config before it looks."""
+    for auto_class in HEADS:
+        model = model_class(model_type, auto_class)
+        getattr(transformers, auto_class).register(model.config_class, model, exist_ok=True)
+    tell_trainer(model_class(model_type))
+
+
 def _tell_peft(tables: ModuleType) -> None:
-    """Let `LoraConfig()` adapt the same modules as on the stock decoder. PEFT looks them up by model type."""
+    """Let `LoraConfig()` adapt the queries and values, as on Llama. PEFT looks them up by model type."""
     targets = getattr(tables, "TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING", {})
-    for family in CONFIGS.keys() & targets.keys():
-        targets.setdefault(CONFIGS[family].model_type, targets[family])
+    for model_type, family in FAMILIES.items():
+        targets.setdefault(config_class(model_type).model_type, list(family.lora_targets))
 
 
 class _PeftWatcher:

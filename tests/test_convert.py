@@ -1,4 +1,4 @@
-"""Conversion of each family, against its stock model."""
+"""Conversion, against the stock model. tests/model/test_families.py covers each family."""
 
 import json
 
@@ -21,11 +21,6 @@ SOURCES = {
     "llama, tied": ("llama", {"tie_word_embeddings": True}),
     "llama3 rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3}}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
-    "mistral, sliding": ("mistral", {"sliding_window": 8}),
-    "qwen2, half sliding": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-    ),
     "qwen3, yarn": (
         "qwen3",
         {"head_dim": 32, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}},
@@ -76,18 +71,6 @@ def test_axial_rescales_the_slowest_quarter(stock, tokenizer):
     assert model.lm_head.weight.data_ptr() != stock.lm_head.weight.data_ptr()
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_converted_models_generate_past_their_window(stock, tokenizer, cache):
-    model, _ = convert(stock, tokenizer=tokenizer)
-    model.model.rotary_emb.momenta[:2] *= 20
-    prompts = tokenizer([prose(1, 2), prose(2, 3)], padding=True, padding_side="left", return_tensors="pt")
-    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
-    cached = model.generate(**prompts, cache_implementation=cache, prefill_chunk_size=5, **options)
-    assert_close(
-        cached.logits, model.generate(**prompts, use_cache=False, **options).logits, atol=2e-4, rtol=0
-    )
-
-
 def test_a_corpus_sets_the_unit_lengths(tokenizer, documents):
     model, _ = convert(
         stock_model(tokenizer), corpus=documents, paragraph_source="random", tokenizer=tokenizer
@@ -130,8 +113,14 @@ def test_the_command_prints_the_loss_before_and_after(tokenizer, tmp_path, capsy
 
 def test_what_cannot_be_converted_is_refused(tokenizer):
     dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    longrope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     cases = [
-        (stock_model(tokenizer, "gpt_neox"), {}, "Llama, Mistral, Qwen2 and Qwen3"),
+        (stock_model(tokenizer, "phi3", rope_parameters=longrope), {}, "length of the input"),
+        (stock_model(tokenizer, partial_rotary_factor=0.5), {}, "Llama rotates the whole head"),
+        (stock_model(tokenizer, "gpt_neox", rotary_pct=0.45), {}, "7 of a head's 16"),
+        (stock_model(tokenizer, "gpt_neox", rotary_pct=0.25), {}, "2 rotary pairs"),
+        (stock_model(tokenizer, "gpt2"), {}, "These can: Llama, .*GPT-NeoX"),
         (stock_model(tokenizer, rope_parameters=dynamic), {}, "length of the input"),
         (stock_model(tokenizer), {"mode": "mixed"}, "Unknown mode"),
         (stock_model(tokenizer).model, {}, "causal language model"),
@@ -143,15 +132,16 @@ def test_what_cannot_be_converted_is_refused(tokenizer):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "nats"), [(SMOL, 0.01), ("EleutherAI/pythia-70m", 0.05)])
 @torch.no_grad()
-def test_smollm2_keeps_its_logits_and_nearly_its_loss():
-    stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+def test_a_pretrained_model_keeps_its_logits_and_nearly_its_loss(name, nats):
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     exact, tokenizer = convert(stock, mode="exact")
     input_ids = tokenizer(prose(1, 12), return_tensors="pt").input_ids
     expected = stock(input_ids, labels=input_ids)
     assert_close(exact(input_ids).logits, expected.logits, atol=1e-4, rtol=0)
-    assert abs(convert(stock)[0](input_ids, labels=input_ids).loss - expected.loss) < 0.01
-    assert exact.config.source_metadata["base_model"] == SMOL
+    assert abs(convert(stock)[0](input_ids, labels=input_ids).loss - expected.loss) < nats
+    assert exact.config.source_metadata["base_model"] == name
 
 
 @pytest.mark.slow

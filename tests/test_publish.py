@@ -16,7 +16,9 @@ from torch.testing import assert_close
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     AutoTokenizer,
     LlamaConfig,
     LlamaForCausalLM,
@@ -228,6 +230,8 @@ def base(tokenizer, tmp_path):
         (AutoModelForSequenceClassification, None, "text-classification"),
         (AutoModelForSequenceClassification, {"task_type": "SEQ_CLS"}, "text-classification"),
         (AutoModelForSequenceClassification, {"modules_to_save": ["score"]}, "text-classification"),
+        (AutoModelForTokenClassification, {"task_type": "TOKEN_CLS"}, "token-classification"),
+        (AutoModelForQuestionAnswering, {"task_type": "QUESTION_ANS"}, "question-answering"),
         (AutoModel, None, "feature-extraction"),
         (AutoModel, {"task_type": "FEATURE_EXTRACTION"}, "feature-extraction"),
         (AutoModel, {}, "feature-extraction"),
@@ -236,7 +240,7 @@ def base(tokenizer, tmp_path):
 def test_a_model_goes_up_with_its_own_head(base, tokenizer, tmp_path, pushed, auto_class, lora, task):
     model = auto_class.from_pretrained(base, num_labels=3)
     if lora is not None:
-        model = get_peft_model(model, LoraConfig(init_lora_weights=False, **lora))
+        model = get_peft_model(model, LoraConfig(init_lora_weights=False, **lora)).eval()
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "own")
     folder, inputs = pushed(tmp_path / "own"), tokenizer(prose(1), return_tensors="pt")

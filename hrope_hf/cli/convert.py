@@ -36,7 +36,7 @@ from .flags import parse_config
 
 @dataclass(kw_only=True)
 class ConvertConfig(TextOptions, RuleOptions):
-    """Convert a pretrained Llama, Mistral, Qwen2 or Qwen3 model to hRoPE."""
+    """Convert a pretrained model to hRoPE. docs/conversion.md lists the families that convert."""
 
     checkpoint: str = field(metadata={"help": "a Hub name or a folder", "positional": True})
     out: str = field(metadata={"help": "the folder for the new checkpoint"})

@@ -92,8 +92,9 @@ def load_model(
             source, trust_remote_code=trust_remote_code, output_loading_info=True, **options
         )
     saved = (model.config.architectures or [""])[0]
-    if model_class is AutoModelForCausalLM and saved.endswith("Classification") and not supplied:
-        # With tied embeddings nothing is missing, and the classifier's own head would vanish.
+    has_other_head = saved.endswith(("Classification", "QuestionAnswering"))
+    if model_class is AutoModelForCausalLM and has_other_head and not supplied:
+        # With tied embeddings nothing is missing, and the checkpoint's own head would vanish.
         raise ValueError(f"{source} is a {saved}. Use a causal language model.")
     missing = sorted(key for key in report["missing_keys"] if "pooler." not in key and key not in supplied)
     if not missing:

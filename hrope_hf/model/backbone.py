@@ -65,7 +65,7 @@ class HRopeBackboneMixin(ModelBase):
         self._needs_structure = config.uses_structure
         self._falling_ids = FallingIdsWarning()
         for layer in self.layers:
-            attention = layer.self_attn
+            attention = getattr(layer, config._family.attention)
             attention.register_forward_pre_hook(_use_rotation, with_kwargs=True)
             if self.rotary_emb.momenta_bias is not None and hasattr(attention, "_kernel_funcs"):
                 attention._kernel_funcs = _WithoutRotaryKernel(attention._kernel_funcs)
@@ -102,7 +102,7 @@ class HRopeBackboneMixin(ModelBase):
         caching = self.config.use_cache if use_cache is None else use_cache
         tokens = token_tensor(input_ids, inputs_embeds)
         batch, length = tokens.shape[:2]
-        dtype = self.embed_tokens.weight.dtype if inputs_embeds is None else inputs_embeds.dtype
+        dtype = self.get_input_embeddings().weight.dtype if inputs_embeds is None else inputs_embeds.dtype
         like = torch.empty(batch, length, 0, dtype=dtype, device=tokens.device)
 
         trace, has_states = None, False

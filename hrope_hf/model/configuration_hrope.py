@@ -2,13 +2,15 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, get_args
 
 import transformers
 from huggingface_hub.dataclasses import strict
-from transformers import LlamaConfig
+from transformers import LlamaConfig, PreTrainedConfig
 
+from .families import FAMILIES, HEADS, Family
 from .source_license import write_license_files
 from .variants import LAYOUTS, PARAGRAPH_ROW, SENTENCE_ROW, SOURCES, VARIANTS, describe_variant, name_variant
 from .variants import ParagraphSource as ParagraphSource
@@ -21,16 +23,6 @@ else:
     ConfigBase = object
 
 FORMAT_VERSION = 2  # the second may hold the segmenter's tables packed, and paragraph markers
-
-# The decoder families: the stock `model_type`, and the start of its classes' names in transformers.
-# "mistral" gives HRopeMistralConfig, of type "hrope_mistral", and HRopeMistralModel with each of its heads.
-STOCK_NAMES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-# The end of each model class's name, by the Auto class that loads it.
-HEADS = {
-    "AutoModel": "Model",
-    "AutoModelForCausalLM": "ForCausalLM",
-    "AutoModelForSequenceClassification": "ForSequenceClassification",
-}
 
 Indexing = Literal["running", "nested"]
 Conversion = Literal["axial", "exact"]
@@ -62,6 +54,15 @@ def variant_fields(variant: str) -> dict[str, str]:
     return {"rotary_layout": layout, "paragraph_source": source}
 
 
+def head_size(config: PreTrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def rotary_size(config: PreTrainedConfig) -> int:
+    """How many of a head's dimensions turn. They are its first."""
+    return int(head_size(config) * config.rope_parameters.get("partial_rotary_factor", 1.0))
+
+
 @dataclass(kw_only=True, repr=False, eq=False)
 class HRopeConfigMixin(ConfigBase):
     """The fields that every hRoPE family adds to its stock config. `HRopeConfig` describes them."""
@@ -89,6 +90,14 @@ class HRopeConfigMixin(ConfigBase):
     format_version: int = FORMAT_VERSION
 
     _auto_class: ClassVar[str] = "AutoConfig"
+    _family: ClassVar[Family] = FAMILIES["llama"]
+    # The package sets this, to build and register a family's models only once someone has its config.
+    _on_use: ClassVar[Callable[[], None] | None] = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if cls._on_use is not None:
+            cls._on_use()
+        return super().__new__(cls)
 
     def __post_init__(self, **kwargs: Any) -> None:
         if "variant" in kwargs:
@@ -135,7 +144,7 @@ class HRopeConfigMixin(ConfigBase):
 
     @property
     def rotary_pairs(self) -> int:
-        return (getattr(self, "head_dim", None) or self.hidden_size // self.num_attention_heads) // 2
+        return rotary_size(self) // 2
 
     @property
     def has_paragraph_channel(self) -> bool:
@@ -179,7 +188,7 @@ class HRopeConfigMixin(ConfigBase):
         self._check_rotary()
 
     def _check_rotary(self) -> None:
-        if self.num_attention_heads % self.num_key_value_heads:
+        if self.num_attention_heads % getattr(self, "num_key_value_heads", 1):
             raise ValueError(
                 f"num_attention_heads ({self.num_attention_heads}) must be a multiple of num_key_value_heads "
                 f"({self.num_key_value_heads})."
@@ -190,8 +199,14 @@ class HRopeConfigMixin(ConfigBase):
                 f"rope_type {rope_type!r} changes its frequencies with the length of the input, and hRoPE "
                 "has one fixed matrix. Use a model with default, linear, llama3 or yarn RoPE."
             )
-        if self.rope_parameters.get("partial_rotary_factor", 1.0) != 1.0:
-            raise ValueError("hRoPE rotates the whole head. Remove partial_rotary_factor.")
+        whole, turning = head_size(self), rotary_size(self)
+        if turning != whole and not self._family.partial_rotation:
+            raise ValueError(f"{self._family.title} rotates the whole head. Remove partial_rotary_factor.")
+        if turning != whole and turning not in range(2, whole, 2):
+            raise ValueError(
+                f"partial_rotary_factor turns {turning} of a head's {whole} dimensions. Choose one that "
+                "turns a whole number of its pairs."
+            )
         if not self.uses_structure or self.conversion == "exact":
             return
         if rope_type != "default" and not self.conversion:
@@ -202,7 +217,7 @@ class HRopeConfigMixin(ConfigBase):
         split, pairs = list(self.rotary_split or ()), self.rotary_pairs
         if len(split) != 3 or min(split) < 1 or sum(split) != pairs:
             raise ValueError(
-                f"A head of dimension {2 * pairs} has {pairs} rotary pairs, which can't be split as {split} "
+                f"A head of dimension {whole} has {pairs} rotary pairs, which can't be split as {split} "
                 "among paragraph, sentence and token. Give a rotary_split with at least one pair for each "
                 f"and sums to {pairs}, or use a larger head (head_dim of 8 or more for the default split)."
             )
@@ -246,17 +261,25 @@ class HRopeConfig(HRopeConfigMixin, LlamaConfig):
     model_type = "hrope"
 
 
-def _config_class(family: str) -> type[HRopeConfig]:
-    name = STOCK_NAMES[family]
-    members = {
-        "__module__": __name__,
-        "__doc__": f"hRoPE on a {name} decoder. See `HRopeConfig`.",
-        "model_type": f"hrope_{family}",
-    }
-    stock = getattr(transformers, f"{name}Config")
-    return strict(type(f"HRope{name}Config", (HRopeConfigMixin, stock), members))
+def config_class(model_type: str) -> type[HRopeConfig]:
+    """The config class for a stock `model_type`, which is made on first use."""
+    family = FAMILIES[model_type]
+    name = f"{family.prefix}Config"
+    if name not in globals():
+        members = {
+            "__module__": __name__,
+            "__doc__": f"hRoPE on a {family.title} decoder. See `HRopeConfig`.",
+            "model_type": f"hrope_{model_type}",
+            "_family": family,
+        }
+        stock = getattr(transformers, f"{family.stock}Config")
+        globals().setdefault(name, strict(type(name, (HRopeConfigMixin, stock), members)))
+    return globals()[name]
 
 
-CONFIGS = {family: HRopeConfig if family == "llama" else _config_class(family) for family in STOCK_NAMES}
-# A checkpoint's `auto_map` finds its classes by name.
-globals().update({config_class.__name__: config_class for config_class in CONFIGS.values()})
+def __getattr__(name: str) -> type[HRopeConfig]:
+    """A checkpoint's `auto_map` asks for its classes by name."""
+    for model_type, family in FAMILIES.items():
+        if name == f"{family.prefix}Config":
+            return config_class(model_type)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

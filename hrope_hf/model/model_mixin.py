@@ -94,7 +94,7 @@ class HRopeMixin(ModelBase):
         return backbone._locate(chunk, backbone._segmenter_for(chunk), paragraph_source, None, redraw)[0]
 
     def get_momenta(self) -> torch.Tensor:
-        """A copy of M: float32 [3, head_dim / 2], in radians per (paragraph, sentence, token)."""
+        """A copy of M: float32 [3, rotary pairs], in radians per (paragraph, sentence, token)."""
         return self.base_model.rotary_emb.matrix().detach().clone()
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:

@@ -77,6 +77,7 @@ class HRopeRotary(nn.Module):
             "momenta_bias", nn.Parameter(torch.empty(shape, dtype=torch.float32)) if learned else None
         )
         self.learned_scales = tuple(config.learned_scales)
+        self.in_float32 = config._family.float32_rotation
         self.stock_reach = float(min(config.max_position_embeddings, MOST_STOCK_REACH))
         self.initialize(config)
 
@@ -135,7 +136,7 @@ class HRopeRotary(nn.Module):
         position_ids: torch.Tensor | None = None,
         coordinates: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """cos and sin [batch, T, head_dim], in the dtype of `x`, for coordinates [batch, T, 3].
+        """cos and sin [batch, T, 2 · pairs], as a rule in the dtype of `x`, for coordinates [batch, T, 3].
 
         The stock decoder also calls this, with no coordinates. The attention hook replaces that answer.
         """
@@ -150,7 +151,8 @@ class HRopeRotary(nn.Module):
         angles = torch.where(is_far, angles % math.tau, angles)
         angles = angles.to(x.device, torch.float64 if x.dtype == torch.float64 else torch.float32)
         scaling = self.attention_scaling.to(angles.device)
-        cos, sin = (angles.cos() * scaling).to(x.dtype), (angles.sin() * scaling).to(x.dtype)
+        dtype = angles.dtype if self.in_float32 else x.dtype
+        cos, sin = (angles.cos() * scaling).to(dtype), (angles.sin() * scaling).to(dtype)
         return torch.cat((cos, cos), dim=-1), torch.cat((sin, sin), dim=-1)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

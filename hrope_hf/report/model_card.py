@@ -19,6 +19,8 @@ HEADS = {
     "AutoModel": ("feature-extraction", "A decoder without a head,"),
     "AutoModelForCausalLM": ("text-generation", "A causal language model"),
     "AutoModelForSequenceClassification": ("text-classification", "A sequence classifier"),
+    "AutoModelForTokenClassification": ("token-classification", "A token classifier"),
+    "AutoModelForQuestionAnswering": ("question-answering", "An extractive question answerer"),
 }
 SHOWN_SETTINGS = (
     "context",

@@ -33,7 +33,7 @@ def unconverted_source(checkpoint: StrPath, fields: Fields) -> PreTrainedModel:
     config.update({**fields, "conversion": None, "conversion_unit_tokens": None})
     weights = converted.state_dict()
     weights = {name: tensor for name, tensor in weights.items() if ".rotary_emb." not in name}
-    weights |= HRopeRotary(config).state_dict(prefix="model.rotary_emb.")
+    weights |= HRopeRotary(config).state_dict(prefix=f"{converted.base_model_prefix}.rotary_emb.")
     model = load_model(None, type(converted), config=config, state_dict=weights, dtype=torch.float32)
     model.generation_config = converted.generation_config
     return model

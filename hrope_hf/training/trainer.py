@@ -178,6 +178,7 @@ class HRopeTrainer(Trainer):
     def evaluation_loop(
         self, *args: object, metric_key_prefix: str = "eval", **kwargs: object
     ) -> EvalLoopOutput:
+        kwargs["ignore_keys"] = ["cache", "aux_loss", "router_logits"]  # All but the logits.
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         # Trainer's own figure is a mean of batch means, which overweights short windows.
         output.metrics[f"{metric_key_prefix}_loss"] = output.metrics.pop(f"{metric_key_prefix}_token_loss")

@@ -1,15 +1,13 @@
-"""A paragraph source, a layout and a family are each one entry; building a model changes no other library."""
+"""A paragraph source and a layout are each one entry; building a model changes no other library."""
 
-import inspect
 from typing import get_args
 
 import pytest
 import torch
 from support import SHAPE, run_python, special_ids, tiny_model
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from hrope_hf import HRopeConfig, HRopeForCausalLM
-from hrope_hf.model import configuration_hrope, modeling_hrope, variants
+from hrope_hf.model import configuration_hrope, variants
 
 
 def test_the_literals_list_the_tables():
@@ -31,32 +29,6 @@ def test_a_new_source_is_one_entry(tokenizer, monkeypatch):
     assert torch.equal(
         tiny_model(tokenizer).get_coordinates(input_ids, paragraph_source="pairs"), coordinates
     )
-
-
-@pytest.mark.parametrize("family", configuration_hrope.STOCK_NAMES)
-def test_each_family_saves_the_names_of_its_classes(tokenizer, tmp_path, family):
-    model_type = configuration_hrope.CONFIGS[family].model_type
-    config = AutoConfig.for_model(model_type, **SHAPE, **special_ids(tokenizer))
-    model = AutoModelForCausalLM.from_config(config)
-    assert isinstance(
-        model,
-        type(
-            AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE, **special_ids(tokenizer)))
-        ),
-    )
-    model.save_pretrained(tmp_path)
-    assert (
-        AutoConfig.from_pretrained(tmp_path).auto_map["AutoModelForCausalLM"]
-        == f"modeling_hrope.{type(model).__name__}"
-    )
-    assert (tmp_path / "modeling_hrope.py").exists()
-
-
-def test_every_head_names_the_ids_so_that_trainer_keeps_them():
-    for classes in modeling_hrope.MODELS.values():
-        for model_class in classes.values():
-            names = inspect.signature(model_class.forward).parameters
-            assert {"paragraph_ids", "sentence_ids", "coordinates"} <= names.keys(), model_class
 
 
 @pytest.mark.slow

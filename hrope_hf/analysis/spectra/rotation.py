@@ -16,6 +16,7 @@ from hrope_hf.analysis.probes.blocks import Observer
 from hrope_hf.analysis.probes.layers import find_layers, require_one_stack
 from hrope_hf.analysis.subject.subject import Subject
 from hrope_hf.core.types import Fields
+from hrope_hf.model.configuration_hrope import head_size
 
 from .waves import Pairing
 
@@ -95,10 +96,11 @@ def _require_rotary(subject: Subject) -> None:
 
 
 def _hrope_rotation(subject: Subject) -> Rotation:
-    momenta = subject.backbone.get_momenta().cpu().numpy()
-    return Rotation(
-        Pairing(momenta.shape[1]), np.tile(momenta, (subject.model.config.num_hidden_layers, 1, 1))
-    )
+    config, momenta = subject.model.config, subject.backbone.get_momenta().cpu().numpy()
+    layers, pairs = config.num_hidden_layers, momenta.shape[1]
+    # Despite its name, SmolLM3's list holds 1 for a layer that rotates.
+    rotates = np.array(getattr(config, "no_rope_layers", [1] * layers)[:layers], bool)
+    return Rotation(Pairing(pairs), momenta * rotates[:, None, None], partial=head_size(config) > 2 * pairs)
 
 
 def _stock_rotation(subject: Subject, run: TappedPass) -> Rotation:

@@ -49,7 +49,7 @@ def token_losses(
     with nullcontext() if head in decoder.modules() else _computed_once(decoder):
         for block in torch.as_tensor(positions, device=tokens.device).split(ROWS_AT_ONCE):
             with _given_rows(head, block - 1):
-                logits = model(**inputs, use_cache=False)[0][0]
+                logits = model(**inputs, use_cache=False, return_dict=True).logits[0]
             if len(logits) != len(block):
                 raise NotApplicable(
                     f"{type(model).__name__} doesn't make its logits with `get_output_embeddings()`, so its "

@@ -43,7 +43,9 @@ class Workload:
     usual_length: int  # tokens in the longest window of a usual pass
     width: int
     vocabulary: int
-    # Sharding, label smoothing, Liger and Trainer's own compilation all need the stock forward pass.
+    # The lean loss reads the head's weight, and would miss a cap or a scale on the logits.
+    alters_logits: bool = False
+    # Sharding, label smoothing, Liger, a router's loss and Trainer's own compilation need the stock pass.
     is_left_to_trainer: bool = False
 
 
@@ -67,8 +69,13 @@ def choose(abilities: Abilities, work: Workload, asked: Fields) -> Tuning:
         raise ValueError("torch can't compile for this GPU. Use another, or start a run with --no-compile.")
     if work.is_left_to_trainer and (asked.get("compile") or asked.get("lean_loss")):
         raise ValueError(
-            "--compile and --lean-loss don't go with FSDP, DeepSpeed, label smoothing, Liger or Trainer's "
-            "own --torch_compile. Leave them out."
+            "--compile and --lean-loss don't go with FSDP, DeepSpeed, label smoothing, Liger, a router's "
+            "loss or Trainer's own --torch_compile. Leave them out."
+        )
+    if work.alters_logits and asked.get("lean_loss"):
+        raise ValueError(
+            "This model caps or scales its logits, as Gemma 2 and Granite do, and the lean loss doesn't. "
+            "Leave out --lean-loss."
         )
     if abilities.device != "cuda" or work.is_left_to_trainer:
         return Tuning(**asked)
@@ -76,7 +83,7 @@ def choose(abilities: Abilities, work: Workload, asked: Fields) -> Tuning:
     paying: Record = {
         "precision": "bfloat16" if abilities.bfloat16 else "float32",
         "compile": abilities.compiler and is_long and 2 * work.usual_length > work.length,
-        "lean_loss": work.rows * work.length * work.vocabulary >= MANY_LOGITS,
+        "lean_loss": work.rows * work.length * work.vocabulary >= MANY_LOGITS and not work.alters_logits,
     }
     return Tuning(**{**paying, **asked})
 

@@ -71,6 +71,8 @@ def _workload(model: PreTrainedModel, windows: Dataset, args: TrainingArguments)
     launched = [os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("FSDP", "DEEPSPEED")]
     is_sharded = args.fsdp or args.deepspeed or "true" in launched
     is_compiled = args.torch_compile or os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
+    has_router_loss = getattr(model.config, "output_router_logits", False)
+    is_capped = getattr(model.config, "final_logit_softcapping", None) is not None
     return Workload(
         passes=args.max_steps * args.gradient_accumulation_steps,
         rows=rows,
@@ -78,8 +80,13 @@ def _workload(model: PreTrainedModel, windows: Dataset, args: TrainingArguments)
         usual_length=int(np.quantile(lengths, rows / (rows + 1))),
         width=model.config.hidden_size,
         vocabulary=model.config.vocab_size,
+        alters_logits=is_capped or getattr(model.config, "logits_scaling", 1) != 1,
         is_left_to_trainer=bool(
-            is_sharded or is_compiled or args.label_smoothing_factor or args.use_liger_kernel
+            is_sharded
+            or is_compiled
+            or has_router_loss
+            or args.label_smoothing_factor
+            or args.use_liger_kernel
         ),
     )
 
