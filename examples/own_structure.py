@@ -1,4 +1,4 @@
-"""Train and analyse with your own paragraphs: Markdown sections and Python functions.
+"""Train, analyse and generate with your own paragraphs: Markdown sections and Python functions.
 
     python examples/own_structure.py --out runs/own                  # the standard library's functions
     python examples/own_structure.py --data my-project --out runs/own  # a folder of .md and .py files
@@ -13,12 +13,14 @@ from itertools import accumulate
 from pathlib import Path
 
 from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hrope_hf import TrainConfig, analysis, train
 from hrope_hf.data import load_corpus, load_held_out
 
 HEADING = re.compile(r" {0,3}#{1,6}(\s|$)")
 FENCE = re.compile(r"\s*(`{3,}|~{3,})")
+PROMPT = "def one():\n    return 1\ndef two():\n    return"
 TINY = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
@@ -88,8 +90,13 @@ def main() -> None:
         checkpoint = train(
             TrainConfig(data=corpus, out=args.out, preset="demo", max_steps=args.max_steps, **size)
         )
-        # The checkpoint is bound to no rules, so the analysis needs the same column.
+        # The checkpoint requires your boundaries: the analysis needs the same column, and a prompt its ids.
         print(analysis.compression_depth(checkpoint, corpus, max_windows_per_document=4))
+        model, tokenizer = (
+            auto.from_pretrained(checkpoint) for auto in (AutoModelForCausalLM, AutoTokenizer)
+        )
+        prompt = tokenizer.encode_structured(PROMPT, paragraph_starts("a.py", PROMPT), return_tensors="pt")
+        print(tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0]))
     except (ValueError, OSError) as error:
         raise SystemExit(str(error)) from None
 

@@ -1,7 +1,7 @@
-"""All that importing the package changes in other libraries: it tells them of the hRoPE classes."""
+"""All that importing the package changes in other libraries: their registries, and a guard on SFTTrainer."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -12,8 +12,7 @@ from .model.configuration_hrope import config_class
 from .model.families import FAMILIES, HEADS
 from .model.modeling_hrope import model_class, tell_trainer
 from .model.tokenization_hrope import HRopeTokenizer
-
-PEFT_TABLES = "peft.utils"
+from .trl_guard import guard_sft_trainer
 
 
 def register() -> None:
@@ -23,10 +22,11 @@ def register() -> None:
         transformers.AutoTokenizer.register(config, HRopeTokenizer, exist_ok=True)
         config._on_use = staticmethod(partial(_register_models, model_type))
     _register_models("llama")
-    if tables := sys.modules.get(PEFT_TABLES):
-        _tell_peft(tables)
-    else:
-        sys.meta_path.insert(0, _PeftWatcher())
+    for name, tell in (("peft.utils", _tell_peft), ("trl.trainer.sft_trainer", guard_sft_trainer)):
+        if module := sys.modules.get(name):
+            tell(module)
+        else:
+            sys.meta_path.insert(0, _ImportWatcher(name, tell))
 
 
 @cache
@@ -45,19 +45,22 @@ def _tell_peft(tables: ModuleType) -> None:
         targets.setdefault(config_class(model_type).model_type, list(family.lora_targets))
 
 
-class _PeftWatcher:
-    """Tells PEFT when the user imports it. Importing it here would slow everyone who doesn't."""
+class _ImportWatcher:
+    """Calls `tell` when the user imports a module. Importing it here would slow everyone who doesn't."""
+
+    def __init__(self, name: str, tell: Callable[[ModuleType], None]) -> None:
+        self.name, self.tell = name, tell
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == PEFT_TABLES else None
+        spec = PathFinder.find_spec(name, path) if name == self.name else None
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_tell(module: ModuleType) -> None:
                 execute(module)
-                _tell_peft(module)
+                self.tell(module)
 
             spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
         return spec

@@ -41,7 +41,7 @@ def chat_turns(document: Fields) -> list[str]:
 def render(document: Fields, tokenizer: PreTrainedTokenizerBase) -> tuple[str, BatchEncoding]:
     """The text that a model reads of any document, and its encoding."""
     if document.get(CONVERSATION) is None:
-        return document["text"], tokenizer(document["text"], verbose=False)
+        return document["text"], tokenizer.encode_structured(document["text"], verbose=False)
     conversation = Conversation(document, tokenizer)
     return conversation.text, conversation.encoding
 
@@ -152,7 +152,7 @@ class Conversation:
 
     def _encode(self, text: str) -> BatchEncoding:
         # A template writes its own special tokens.
-        return self._tokenizer(text, add_special_tokens=self._is_plain, verbose=False)
+        return self._tokenizer.encode_structured(text, add_special_tokens=self._is_plain, verbose=False)
 
 
 def _shared(first: Sequence[object], second: Sequence[object]) -> int:

@@ -111,7 +111,7 @@ def _encode(documents: list[Fields], tokenizer: HRopeTokenizer) -> Iterator[Mapp
     """Each whole document's tokens and ids, without special tokens."""
     options: Record = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
     texts = [document["text"] for document in documents if not _has_structure(document)]
-    plain = dict(tokenizer(texts, **options)) if texts else {}
+    plain = dict(tokenizer.encode_structured(texts, **options)) if texts else {}
     rows = zip(*plain.values(), strict=True)
     for document in documents:
         if _has_structure(document):

@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 from transformers import Cache
 from transformers.utils import ModelOutput, logging
 
-from .binding import UNBOUND_MESSAGE, SegmenterTables
+from .binding import IDS_REQUIRED_MESSAGE, UNBOUND_MESSAGE, SegmenterTables
 from .configuration_hrope import HRopeConfig, check_choice
-from .coordinates import Chunk, Trace, compute_coordinates, find_falls
+from .coordinates import Chunk, Shift, Trace, compute_coordinates, find_falls
 from .inputs import (
     Step,
     check_coordinates,
@@ -27,6 +27,7 @@ from .mixin_base import ModelBase
 from .packed_tables import PackedTables
 from .packing import keep_documents_apart
 from .rotary import HRopeRotary
+from .running import in_float64
 from .trace_cache import append_trace, cached_length, last_trace
 from .value_checks import FallingIdsWarning, require
 
@@ -44,6 +45,11 @@ def _use_rotation(
     if rotation is not None:
         kwargs["position_embeddings"] = rotation() if callable(rotation) else rotation
     return args, kwargs
+
+
+def _by_token_alone(chunk: Chunk) -> Tensor:
+    """The coordinates for an M whose other two rows are zero."""
+    return pad(chunk.positions.unsqueeze(2), (2, 0))
 
 
 class _WithoutRotaryKernel(dict):
@@ -105,7 +111,7 @@ class HRopeBackboneMixin(ModelBase):
         dtype = self.get_input_embeddings().weight.dtype if inputs_embeds is None else inputs_embeds.dtype
         like = torch.empty(batch, length, 0, dtype=dtype, device=tokens.device)
 
-        trace, has_states = None, False
+        trace, has_states, shift = None, False, None if step is None else step.shift
         if coordinates is not None:
             check_coordinates(
                 coordinates, (batch, length), paragraph_ids is not None or sentence_ids is not None
@@ -121,13 +127,19 @@ class HRopeBackboneMixin(ModelBase):
                 position_ids = chunk.positions  # The decoder would work them out again.
             if self._needs_structure:
                 segmenter = self._segmenter_for(chunk, keep_state=caching or cache is not None)
-                before = last_trace(cache, self.config.num_hidden_layers, batch, not chunk.has_all_ids)
+                before = last_trace(
+                    cache, self.config.num_hidden_layers, batch, not chunk.has_all_ids, shift is not None
+                )
+                if step is None:  # `generate` has checked its prompt.
+                    self._require_ids(chunk, before)
                 coordinates, trace = self._locate(
                     chunk, segmenter, None, before, redraw, wait=step is not None
                 )
                 has_states = segmenter is not None
             else:
-                coordinates = pad(chunk.positions.unsqueeze(2), (2, 0))  # The other two rows of M are zero.
+                coordinates = _by_token_alone(chunk)
+            if shift is not None:
+                coordinates = shift.apply(coordinates, trace, self.config)
         if position_ids is not None and cache is None and not use_cache and step is None:
             attention_mask, still = keep_documents_apart(
                 self.config, like, position_ids, attention_mask, caching
@@ -146,7 +158,9 @@ class HRopeBackboneMixin(ModelBase):
             **kwargs,
         )
         if outputs.cache is not None and self._needs_structure:
-            append_trace(outputs.cache, self.config.num_hidden_layers, trace, tokens, has_states)
+            append_trace(
+                outputs.cache, self.config.num_hidden_layers, trace, tokens, has_states, shift is not None
+            )
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return outputs if as_dict else outputs.to_tuple()
 
@@ -183,6 +197,24 @@ class HRopeBackboneMixin(ModelBase):
                 "paragraph_ids and sentence_ids for every token."
             )
         return self.segmenter
+
+    def _require_ids(self, chunk: Chunk, before: Trace | None = None) -> None:
+        """Under `require_ids`, the rules may carry on a cached text, but not begin one."""
+        if self.config.require_ids and chunk.paragraph_ids is None:
+            if before is None:
+                raise ValueError(IDS_REQUIRED_MESSAGE)
+            require(before.seen > 0, IDS_REQUIRED_MESSAGE)
+
+    def _shift_to(self, coordinates: Tensor, chunk: Chunk) -> Shift:
+        """What turns the coordinates that this model derives for a whole prompt into the given ones."""
+        if self._needs_structure:
+            own, trace = self._locate(chunk, self._segmenter_for(chunk), None, None, False)
+            units = trace.units
+        else:
+            own = _by_token_alone(chunk)
+            units = own[..., :2]
+        start = in_float64(own)
+        return Shift(in_float64(coordinates).to(start.device) - start, units)
 
     def _locate(
         self,

@@ -18,6 +18,16 @@ UNBOUND_MESSAGE = (
     "This model has no segmenter, so it can't derive paragraphs and sentences from input_ids. Pass "
     "paragraph_ids and sentence_ids for every token, or call model.bind_tokenizer(tokenizer)."
 )
+SFT_ADVICE = (
+    "TRL's SFTTrainer keeps the ids only with rows from encode_structured, "
+    "data_collator=DataCollatorForSeq2Seq(tokenizer) and "
+    "SFTConfig(remove_unused_columns=False, max_length=None, packing=False)."
+)
+IDS_REQUIRED_MESSAGE = (
+    "This model was trained on your own boundaries (require_ids=True), and got no paragraph_ids and "
+    "sentence_ids. Pass it tokenizer.encode_structured(text, paragraph_starts=..., return_tensors='pt'). "
+    "To use the rules instead, call model.bind_tokenizer(tokenizer, require_ids=False). "
+) + SFT_ADVICE
 
 
 class SegmenterTables(nn.Module):

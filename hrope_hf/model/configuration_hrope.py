@@ -85,6 +85,7 @@ class HRopeConfigMixin(ConfigBase):
     source_metadata: dict | None = None
     rules: str | None = None
     paragraph_markers: list[str] | None = None
+    require_ids: bool = False
     segmenter_shape: list[int] | None = None
     segmenter_bytes: int | None = None
     format_version: int = FORMAT_VERSION
@@ -254,7 +255,7 @@ class HRopeConfig(HRopeConfigMixin, LlamaConfig):
         conversion, conversion_unit_tokens: Set by `convert`: its mode, and the mean tokens in a paragraph
             and in a sentence by which it scaled the source's frequencies.
         source_metadata: Set by `convert`: the source's `base_model` name, licence and licence files.
-        rules, paragraph_markers, segmenter_shape, segmenter_bytes: Set by `bind_tokenizer`.
+        rules, paragraph_markers, require_ids, segmenter_shape, segmenter_bytes: Set by `bind_tokenizer`.
         format_version: The checkpoint format. A newer one than this code knows is refused.
     """
 

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from .binding import SegmenterTables
 from .configuration_hrope import HRopeConfig
 from .controls import ControlInputs
-from .running import carry, previous, total
+from .running import carry, in_float64, previous, total
 from .segmenter import PARAGRAPH
 from .variants import SOURCES
 
@@ -33,6 +33,10 @@ class Trace(NamedTuple):
     paragraph_origin: Tensor  # `sentence` at the start of the paragraph
     sentence_origin: Tensor  # `seen` at the start of the sentence
 
+    @property
+    def units(self) -> Tensor:
+        return torch.stack([self.paragraph, self.sentence], dim=-1)
+
 
 class Chunk(NamedTuple):
     """The tokens of one forward call, as tensors [batch, T] on one device."""
@@ -47,6 +51,26 @@ class Chunk(NamedTuple):
     @property
     def has_all_ids(self) -> bool:
         return self.paragraph_ids is not None and self.paragraph_ids.shape[1] == self.real.shape[1]
+
+
+class Shift(NamedTuple):
+    """How a prompt's explicit coordinates differ from the model's own. New tokens keep the last one's."""
+
+    offsets: Tensor  # float64 [batch, T, 3]
+    units: Tensor  # [batch, T, 2]: the paragraph and the sentence in which each offset was taken
+
+    def columns(self, start: int | Tensor, length: int) -> "Shift":
+        places = (torch.arange(length, device=self.units.device) + start).clamp(max=self.units.shape[1] - 1)
+        return Shift(*(part.index_select(1, places.to(part.device)) for part in self))
+
+    def apply(self, coordinates: Tensor, trace: Trace | None, config: HRopeConfig) -> Tensor:
+        own = in_float64(coordinates)
+        offsets = self.offsets.to(own.device)
+        if trace is not None and config.indexing == "nested":
+            # A level that restarts does so from 0, wherever it stood.
+            goes_on = trace.units == self.units.to(coordinates.device)
+            offsets = offsets * pad(goes_on, (1, 0), value=True).to(own.device)
+        return own + offsets
 
 
 def _text_structure(

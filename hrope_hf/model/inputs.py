@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .coordinates import Chunk
+from .coordinates import Chunk, Shift
 from .keywords import refuse_unknown
 from .value_checks import is_readable
 
@@ -18,6 +18,7 @@ class Step(NamedTuple):
     real: torch.Tensor | None
     paragraph_ids: torch.Tensor | None = None
     sentence_ids: torch.Tensor | None = None
+    shift: Shift | None = None
 
 
 @torch.compiler.assume_constant_result

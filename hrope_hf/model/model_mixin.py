@@ -43,10 +43,16 @@ class HRopeMixin(ModelBase):
         if cls.__module__.startswith("torch.") or cls.__name__ == f"FSDP{parent.__name__}":
             cls.__module__, cls.__name__ = parent.__module__, parent.__name__
 
-    def bind_tokenizer(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    def bind_tokenizer(
+        self, tokenizer: PreTrainedTokenizerBase | None, *, require_ids: bool | None = None
+    ) -> None:
         """Store an `HRopeTokenizer`'s segmenter, so that the model derives ids from `input_ids` alone.
 
         The tables are saved with the weights. Bind again after adding tokens. `None` unbinds the model.
+
+        Args:
+            require_ids: For a model of your own boundaries: a prompt without ids raises, and only generated
+                tokens follow the rules. By default true if the model or the tokenizer already has it.
         """
         if tokenizer is not None and not hasattr(tokenizer, "get_segmenter"):
             raise ValueError(
@@ -61,6 +67,9 @@ class HRopeMixin(ModelBase):
         self._store_segmenter(None if tokenizer is None else tokenizer.get_segmenter())
         self.config.rules = None if tokenizer is None else tokenizer.rules
         self.config.paragraph_markers = markers_of(tokenizer) or None
+        if require_ids is None:
+            require_ids = self.config.require_ids or getattr(tokenizer, "require_ids", False)
+        self.config.require_ids = require_ids
 
     def _store_segmenter(self, segmenter: Segmenter | None) -> None:
         tables = self.base_model.segmenter
@@ -90,6 +99,7 @@ class HRopeMixin(ModelBase):
             raise ValueError("get_coordinates needs the 2-D attention mask that the tokenizer returns.")
         step = Step(new_columns(attention_mask, input_ids, 0), paragraph_ids, sentence_ids)
         chunk, backbone = make_chunk(input_ids, 0, position_ids, step), self.base_model
+        backbone._require_ids(chunk)
         redraw = backbone.training and unused.get("labels") is not None
         return backbone._locate(chunk, backbone._segmenter_for(chunk), paragraph_source, None, redraw)[0]
 

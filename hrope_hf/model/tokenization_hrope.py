@@ -65,7 +65,8 @@ class HRopeTokenizer(TokenizersBackend):
     """Any fast tokenizer, with `paragraph_ids` and `sentence_ids` beside its `input_ids`.
 
     Make one with `wrap`, and load a saved one with `AutoTokenizer`. Each row is segmented from its own
-    tokens, after truncation, exactly as a bound model would segment it.
+    tokens, after truncation, exactly as a bound model would segment it. Set `require_ids` for a model of
+    your own boundaries: only `encode_structured` then gives ids.
     """
 
     vocab_files_names: ClassVar = {"tokenizer_file": "tokenizer.json", "segmenter_file": FILE_NAME}
@@ -92,6 +93,8 @@ class HRopeTokenizer(TokenizersBackend):
         if compiled.markers:
             kwargs["paragraph_markers"] = list(compiled.markers)
         super().__init__(*args, rules=compiled.rules, **kwargs)
+        # Among the init_kwargs, so that it is saved.
+        self.require_ids: bool = self.init_kwargs.setdefault("require_ids", False)
         self.model_input_names: list[str] = list(dict.fromkeys([*self.model_input_names, *ID_NAMES]))
         if _source is not None:
             self._take_special_tokens(_source)
@@ -242,7 +245,10 @@ class HRopeTokenizer(TokenizersBackend):
         )
 
     def _encode_plus(self, text: Texts, text_pair: Texts | None = None, **kwargs: Any) -> BatchEncoding:
+        wants_ids = kwargs.pop("_with_ids", not self.require_ids)
         refuse_unknown(kwargs, _ENCODING, "The tokenizer")
+        if not wants_ids:
+            return super()._encode_plus(text, text_pair, **kwargs)
         segmenter = self._compiled.segmenter
         wants_mask = kwargs.pop("return_attention_mask", None)
         encoded = super()._encode_plus(text, text_pair, return_attention_mask=True, **kwargs)
@@ -301,7 +307,9 @@ class HRopeTokenizer(TokenizersBackend):
             raise ValueError("encode_structured counts characters in one string. Join the pair or the words.")
         paragraphs = check_starts("paragraph_starts", paragraph_starts, text)
         sentences = check_starts("sentence_starts", sentence_starts, text)
-        encoded = self(text, **kwargs)
+        encoded = self(text, _with_ids=True, **kwargs)
+        if paragraph_starts is None and sentence_starts is None:
+            return encoded
         set_ids(
             encoded,
             structured_steps(encoded, [text] if isinstance(text, str) else text, paragraphs, sentences),

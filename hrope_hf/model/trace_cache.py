@@ -27,6 +27,8 @@ class TraceLayer(DynamicLayer):
     supports_early_init = False
     # Whether any token lacks its trace or its state. Until one does, the values need no check.
     has_gaps = False
+    # Whether the newest token was rotated by more than its trace says, in `generate(coordinates=...)`.
+    is_shifted = False
 
     def append(self, traces: Tensor) -> None:
         self.keys = self.values = torch.cat([self.keys, traces], dim=2) if self.is_initialized else traces
@@ -40,13 +42,14 @@ class StaticTraceLayer(StaticLayer):
     """The same at a fixed address. It is a ring, because a text may outgrow a sliding window's cache."""
 
     supports_early_init = False
-    has_gaps = False
+    has_gaps = is_shifted = False
 
     def append(self, traces: Tensor) -> None:
-        length = traces.shape[2]
-        kept = min(length, self.max_cache_len)
-        places = torch.arange(length - kept, length, device=self.device) + self.cumulative_length
-        self.keys.index_copy_(2, places % self.max_cache_len, traces[:, :, length - kept :])
+        length, places = traces.shape[2], self.cumulative_length
+        if length > 1:
+            first = max(0, length - self.max_cache_len)
+            places, traces = torch.arange(first, length, device=self.device) + places, traces[:, :, first:]
+        self.keys.index_copy_(2, places % self.max_cache_len, traces)
         self.cumulative_length.add_(length)
 
     def last(self) -> Tensor:
@@ -96,13 +99,13 @@ def _trace_layer(cache: Cache, layers: int) -> TraceLayer | StaticTraceLayer | N
     return restored
 
 
-def last_trace(cache: Cache | None, layers: int, batch: int, to_derive: bool) -> Trace | None:
+def last_trace(cache: Cache | None, layers: int, batch: int, to_derive: bool, shifted: bool) -> Trace | None:
     """The trace [batch, 1] of the newest cached token. An empty cache gives None, or zeros."""
     length = cached_length(cache)
     if cache is None or (not isinstance(length, Tensor) and length == 0):
         return None
     layer = _trace_layer(cache, layers)
-    if layer is None:
+    if layer is None or (getattr(layer, "is_shifted", False) and not shifted):
         if not isinstance(length, Tensor):
             raise ValueError(FOREIGN_CACHE)
         require(length == 0, FOREIGN_CACHE, wait=True)
@@ -127,7 +130,9 @@ def last_trace(cache: Cache | None, layers: int, batch: int, to_derive: bool) ->
     return trace
 
 
-def append_trace(cache: Cache, layers: int, trace: Trace | None, tokens: Tensor, has_states: bool) -> None:
+def append_trace(
+    cache: Cache, layers: int, trace: Trace | None, tokens: Tensor, has_states: bool, shifted: bool
+) -> None:
     """Record the tokens [batch, T, ...] that the decoder has just added to the cache."""
     batch, length = tokens.shape[:2]
     add_trace_layer(cache, layers, batch, tokens.device)
@@ -139,5 +144,6 @@ def append_trace(cache: Cache, layers: int, trace: Trace | None, tokens: Tensor,
     else:
         traces = torch.stack(trace, dim=1)
     layer.append(traces.unsqueeze(3))
+    layer.is_shifted = shifted
     if not has_states:
         layer.has_gaps = True

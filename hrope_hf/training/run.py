@@ -90,14 +90,15 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
     model = make_model(config, tokenizer, density.mean_paragraph_tokens)
     if has_conversations(documents):
         stop_at_turn_ends(model.generation_config, tokenizer)
-    # A model of the user's own boundaries stays unbound, so that a tool that drops the ids fails.
     own_structure = not {"paragraph_starts", "sentence_starts"}.isdisjoint(documents.column_names)
-    if config.from_checkpoint and not (model.config.rules or own_structure or config.rules):
+    follows_rules = model.config.rules and not model.config.require_ids
+    if config.from_checkpoint and not (follows_rules or own_structure or config.rules):
         raise ValueError(
-            f"{config.from_checkpoint} is bound to no rules, as when it was trained on your own boundaries. "
+            f"{config.from_checkpoint} was trained on your own boundaries, or is bound to no rules. "
             "Give a corpus with paragraph_starts or sentence_starts, or pass --rules to switch it to rules."
         )
-    model.bind_tokenizer(None if own_structure else tokenizer)
+    tokenizer.require_ids = own_structure
+    model.bind_tokenizer(tokenizer, require_ids=own_structure)
 
     starting_turn = _fastest_turn(model)
     callbacks = _ramps(config, model)

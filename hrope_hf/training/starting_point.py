@@ -76,7 +76,7 @@ def make_tokenizer(config: TrainConfig, documents: Dataset) -> HRopeTokenizer:
 def make_model(
     config: TrainConfig, tokenizer: HRopeTokenizer, mean_paragraph_tokens: float
 ) -> HRopeForCausalLM:
-    """The unbound starting model. For one seed, every variant gets the same weights."""
+    """The starting model, yet to be bound. For one seed, every variant gets the same weights."""
     fields: Record = {"control_seed": config.seed}
     if config.variant is not None:
         fields.update(variant_fields(config.variant))

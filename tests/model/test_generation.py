@@ -90,12 +90,30 @@ def full_pass(model, tokenizer, prompt, row, sequence):
     return model(tokens[None], **ids, use_cache=False).logits[0, length - 1 : -1]
 
 
+def stepwise_pass(model, tokenizer, prompt, row, sequence):
+    """The same after explicit coordinates, which are extended by hand, one token at a time."""
+    real = prompt["attention_mask"][row].bool()
+    tokens = sequence[None, len(real) - int(real.sum()) :]
+    coordinates = prompt["coordinates"][row, real].tolist()
+    paragraphs, sentences = tokenizer.get_segmenter().ids(tokens[0].tolist())
+    labels = model.get_coordinates(tokens)[0, :, 0].tolist()  # a control's, or the true paragraphs
+    for at in range(len(coordinates), tokens.shape[1]):
+        paragraph, sentence, token = coordinates[-1]
+        new_paragraph, new_sentence = (ids[at] - ids[at - 1] for ids in (paragraphs, sentences))
+        sentence, token = sentence + new_sentence, token + 1
+        if model.config.indexing == "nested":
+            sentence, token = 0 if new_paragraph else sentence, 0 if new_sentence else token
+        coordinates.append([paragraph + labels[at] - labels[at - 1], sentence, token])
+    return model(tokens, coordinates=torch.tensor([coordinates]), use_cache=False).logits[0, -NEW - 1 : -1]
+
+
 def check(model, tokenizer, prompt, output):
     logits = torch.stack(output.logits, dim=1)
     copies = len(output.sequences) // len(prompt["input_ids"])
     for index, sequence in enumerate(output.sequences):
         sources = output.beam_indices[index] if "beam_indices" in output else torch.full((NEW,), index)
-        expected = full_pass(model, tokenizer, prompt, index // copies, sequence)
+        reference = stepwise_pass if "coordinates" in prompt else full_pass
+        expected = reference(model, tokenizer, prompt, index // copies, sequence)
         assert_close(logits[sources, torch.arange(NEW)], expected, **CLOSE)
 
 
@@ -129,6 +147,78 @@ def test_assisted_and_lookup_decoding(model, tokenizer, encode, steer):
         {"prompt_lookup_num_tokens": 3},
     ):
         check(model, tokenizer, prompt, model.generate(**prompt, **steer, **options))
+
+
+def edited(model, tokenizer, texts):
+    """A prompt whose last tokens are moved at every level, by fractions, and further in each row."""
+    batch = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
+    coordinates = model.get_coordinates(**batch).float()
+    coordinates[:, -3:] += torch.tensor([-1.5, 2.0, 3.25]) * torch.arange(1, len(texts) + 1)[:, None, None]
+    return {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask, "coordinates": coordinates}
+
+
+@torch.no_grad()
+def test_every_mode_goes_on_from_edited_coordinates(model, tokenizer, steer):
+    prompt = edited(model, tokenizer, PROMPTS)
+    for options in MODES.values():
+        check(model, tokenizer, prompt, model.generate(**prompt, **steer, **options))
+    prompt = edited(model, tokenizer, PROMPTS[:1])
+    stock = LlamaForCausalLM(LlamaConfig(**SHAPE, **special_ids(tokenizer))).eval()
+    for options in ({"assistant_model": stock}, {"prompt_lookup_num_tokens": 3}):
+        check(model, tokenizer, prompt, model.generate(**prompt, **steer, **options))
+
+
+@torch.no_grad()
+def test_unedited_coordinates_change_nothing(model, tokenizer, encode, steer):
+    prompt = encode(PROMPTS)
+    expected = model.generate(**prompt, **steer).logits
+    positions = (prompt["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    coordinates = model.get_coordinates(**prompt, position_ids=positions)
+    model.bind_tokenizer(tokenizer, require_ids=True)  # Coordinates serve as well as ids.
+    output = model.generate(
+        prompt["input_ids"], attention_mask=prompt["attention_mask"], coordinates=coordinates, **steer
+    )
+    assert_close(output.logits, expected, atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_a_cache_does_not_forget_edited_coordinates_in_silence(tokenizer):
+    model = tiny_model(tokenizer)
+    prompt = edited(model, tokenizer, PROMPTS[:1])
+    for cache in (DynamicCache(), StaticCache(model.config, 128)):
+        tokens = model.generate(**prompt, cache=cache, max_new_tokens=2)
+        with pytest.raises(ValueError, match="explicit coordinates"):
+            model.generate(tokens, cache=cache, max_new_tokens=2)
+        cache.reset()
+        expected = model.generate(tokens, max_new_tokens=3)
+        assert torch.equal(model.generate(tokens, cache=cache, max_new_tokens=3), expected)
+
+
+@torch.no_grad()
+def test_a_model_that_requires_ids_derives_only_those_of_new_tokens(tokenizer, steer, tmp_path):
+    model = tiny_model(tokenizer, bind=False)
+    model.bind_tokenizer(tokenizer, require_ids=True)
+    model.bind_tokenizer(tokenizer)  # as after adding tokens
+    model.save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    prompt = dict(tokenizer.encode_structured(PROMPTS[0], [0, 2, 7], return_tensors="pt"))
+    for options in ({}, MODES["no cache"], MODES["static chunks"], {"assistant_model": copy.deepcopy(model)}):
+        check(model, tokenizer, prompt, model.generate(**prompt, **steer, **options))
+
+    tokens, cache = prompt["input_ids"], model(**prompt).cache
+    for call in (model, model.model, model.generate, model.get_coordinates):
+        with pytest.raises(ValueError, match="encode_structured"):
+            call(tokens)
+    for call in (
+        lambda: model(tokens, cache=StaticCache(model.config, 128)),
+        lambda: model.generate(tokens.repeat(1, 2), cache=cache),
+    ):
+        with pytest.raises(ValueError, match="encode_structured"):
+            call()
+    logits = model(tokens[:, :1], cache=cache).logits
+    model.bind_tokenizer(tokenizer, require_ids=False)
+    assert_close(logits, model(tokens[:, :1], cache=model(**prompt).cache).logits)
+    assert_close(model(tokens).logits, tiny_model(tokenizer)(tokens).logits)
 
 
 @pytest.mark.parametrize("new_tokens_only", [False, True])
@@ -195,10 +285,10 @@ def test_what_cannot_be_supported_raises(tokenizer):
     embeds = model.get_input_embeddings()(input_ids)
     ids = {name: prompt[name] for name in ("paragraph_ids", "sentence_ids")}
     calls = [
-        (
-            "explicit coordinates",
-            lambda: model.generate(input_ids, coordinates=coordinates, max_new_tokens=2),
-        ),
+        ("not both", lambda: model.generate(**prompt, coordinates=coordinates)),
+        ("shape", lambda: model.generate(input_ids, coordinates=coordinates[:, 1:])),
+        ("whole prompt", lambda: model.generate(inputs_embeds=embeds, coordinates=coordinates)),
+        ("whole prompt", lambda: model.generate(input_ids, coordinates=coordinates, cache=foreign)),
         ("another model", lambda: model(input_ids, cache=foreign)),
         ("another model", lambda: model(input_ids, cache=static)),
         ("another model", lambda: model.generate(input_ids.repeat(1, 2), cache=static, max_new_tokens=2)),

@@ -121,6 +121,12 @@ def test_static_decoding_is_one_graph_for_every_step(tokenizer, variant, indexin
         output = model.generate(**batch, cache_implementation="static", compile_config=compiling, **options)
         assert_close(output.logits, model.generate(**batch, use_cache=False, **options).logits, **CLOSE)
     assert counter.frame_count == 1
+    # Explicit coordinates take one more.
+    batch = batch_of(tokenizer, 1, 20, False, device)
+    batch["coordinates"] = model.get_coordinates(**batch) * 2
+    output = model.generate(**batch, cache_implementation="static", compile_config=compiling, **options)
+    assert_close(output.logits, model.generate(**batch, use_cache=False, **options).logits, **CLOSE)
+    assert counter.frame_count == 2
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     DataCollatorForLanguageModeling,
+    DataCollatorForSeq2Seq,
     Trainer,
     TrainingArguments,
 )
@@ -100,6 +101,51 @@ def test_sft_trainer_gives_the_loss_of_separate_documents(tokenizer, tmp_path, p
     )
     assert len(trainer.train_dataset) == (1 if packing else 4)
     assert trainer.train().training_loss == pytest.approx(expected, abs=1e-4)
+
+
+def sft(model, tokenizer, folder, rows, collator=None, **options):
+    from trl import SFTConfig, SFTTrainer
+
+    arguments = SFTConfig(folder, max_steps=1, **QUIET, **options)
+    trainer = SFTTrainer(model, arguments, collator, Dataset.from_list(rows), processing_class=tokenizer)
+    return trainer.train().training_loss
+
+
+@pytest.mark.parametrize("require_ids", [False, True])
+def test_sft_trainer_passes_own_ids_as_the_message_says(tokenizer, tmp_path, require_ids):
+    model = tiny_model(tokenizer)
+    rows = [dict(tokenizer.encode_structured(text, range(0, len(text), 5))) for text in TEXTS]
+    expected = mean_loss(model, rows)
+    assert expected != pytest.approx(mean_loss(model, [dict(tokenizer(text)) for text in TEXTS]), abs=1e-3)
+    model.bind_tokenizer(tokenizer, require_ids=require_ids)
+    options = {"remove_unused_columns": False, "max_length": None}
+    loss = sft(model, tokenizer, tmp_path, rows, DataCollatorForSeq2Seq(tokenizer), **options)
+    assert loss == pytest.approx(expected, abs=1e-4)
+
+
+def test_sft_trainer_stops_where_it_would_drop_own_ids(tokenizer, tmp_path):
+    model, collator = tiny_model(tokenizer), DataCollatorForSeq2Seq(tokenizer)
+    ruled = [dict(tokenizer(text)) for text in TEXTS]
+    own = [*ruled[1:], dict(tokenizer.encode_structured(TEXTS[0], [0, 9, 20]))]
+    kept = {"remove_unused_columns": False}
+    for rows, options in (
+        (own, {}),
+        (own, kept),
+        (own, {"collator": collator}),
+        (own, {"collator": collator, "packing": True, "packing_strategy": "wrapped", **kept}),
+        ([{"text": TEXTS[0], "paragraph_starts": [0, 9]}], {}),
+    ):
+        with pytest.raises(ValueError, match=r"would not reach the model.*DataCollatorForSeq2Seq"):
+            sft(model, tokenizer, tmp_path, rows, **options)
+    # Cut to max_length, the tokens no longer fit their ids.
+    with pytest.raises(ValueError, match="cut tokens"):
+        sft(model, tokenizer, tmp_path, own, collator, max_length=8, **kept)
+    # The rules' own ids may be dropped, unless the model requires ids.
+    expected = mean_loss(model, ruled)
+    assert sft(model, tokenizer, tmp_path, ruled) == pytest.approx(expected, abs=1e-4)
+    model.bind_tokenizer(tokenizer, require_ids=True)
+    with pytest.raises(ValueError, match=r"require_ids.*DataCollatorForSeq2Seq"):
+        sft(model, tokenizer, tmp_path, [{"text": text} for text in TEXTS])
 
 
 def test_lm_eval_scores_a_checkpoint_from_token_ids(tokenizer, tmp_path):

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from datasets import Dataset
 from safetensors.torch import load_file
 from support import SHAPE, TINY_RUN, VARIANTS, prose, special_ids
 from torch.testing import assert_close
@@ -261,16 +260,6 @@ def test_a_learned_matrix_has_its_own_rate(run):
     moved = (model.get_momenta() - model.model.rotary_emb.momenta).abs().amax(dim=1)
     # Adam's first step is the rate itself.
     assert_close(moved, 0.02 * torch.tensor([1, 0.25, 0.01]), rtol=0.02, atol=0)
-
-
-def test_own_boundaries_reach_training_and_leave_the_model_unbound(run, documents):
-    starts = [[0, len(text) // 2] for text in documents]
-    folder = run(data=Dataset.from_dict({"text": documents, "paragraph_starts": starts}), context=256)
-    assert record(folder)["density"]["paragraphs"] == 2 * record(folder)["documents"]
-    with pytest.raises(ValueError, match="bind_tokenizer"):
-        AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[5, 6]]))
-    with pytest.raises(ValueError, match="bound to no rules"):
-        run("tuned", from_checkpoint=folder)
 
 
 def test_the_command_takes_a_config_file_and_trainer_flags(corpus, tmp_path):

@@ -232,6 +232,7 @@ def _encode(subject: Subject, text: str | None) -> tuple[str, BatchEncoding]:
         passage = replace(passage, text=text, paragraph_starts=paragraphs, sentence_starts=sentences)
         return text, passage.encode(subject.tokenizer, truncation=True, max_length=subject.context)
     _check_text(text)
+    subject.require_rules()
     encoded = subject.tokenizer(text, verbose=False)
     if len(encoded["input_ids"]) > subject.context:
         raise ValueError(

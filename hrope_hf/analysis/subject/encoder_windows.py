@@ -40,6 +40,7 @@ def any_windows(subject: Subject, index: int) -> list[Window]:
 
 def text_window(subject: Subject, text: str) -> tuple[Window, np.ndarray]:
     """A short text as one window, and each token's span of characters, [T, 2]."""
+    subject.require_rules()
     encoding = subject.tokenizer(text, return_offsets_mapping=True, verbose=False)
     if len(encoding["input_ids"]) > token_limit(subject):
         raise ValueError(

@@ -97,24 +97,38 @@ class Subject:
         bound = self.model.config.rules if self.is_hrope else None
         stated = self.settings.rules or (own if self.settings.tokenizer is not None else None) or bound
         needs_structure = self.is_hrope and self.model.config.rotary_layout not in ("flat", "none")
-        if (
-            needs_structure
-            and not stated
-            and not {"paragraph_starts", "sentence_starts"} & {*self.documents.column_names}
+        if (self._requires_ids or (needs_structure and not stated)) and not (
+            {"paragraph_starts", "sentence_starts"} & {*self.documents.column_names}
         ):
             raise ValueError(
-                "This model is bound to no rules, as when it was trained on your own boundaries. Give a "
+                "This model was trained on your own boundaries, or is bound to no rules. Give a "
                 'corpus with paragraph_starts or sentence_starts, or name the rules, such as rules="prose".'
             )
         follows_model = bound and not (own and self.settings.tokenizer is not None)
         markers = self.settings.markers(self.model.config if follows_model else self.source_tokenizer)
         rules = stated or own or default_rules(self.documents, markers)
-        if (rules, markers) == (own, markers_of(self.source_tokenizer)):
+        if (rules, markers) == (
+            own,
+            markers_of(self.source_tokenizer),
+        ) and not self.source_tokenizer.require_ids:
             return self.source_tokenizer
         with warnings.catch_warnings():
             # That warning is about binding a model to a tokenizer such as BERT's, which no analysis does.
             warnings.filterwarnings("ignore", ".*discards")
             return HRopeTokenizer.wrap(self.source_tokenizer, rules=rules, paragraph_markers=markers)
+
+    @property
+    def _requires_ids(self) -> bool:
+        config = self.model.config
+        return self.is_hrope and config.require_ids and config.uses_structure and not self.settings.rules
+
+    def require_rules(self) -> None:
+        """Raise `NotApplicable` unless a text that brings no boundaries may get the rules'."""
+        if self._requires_ids:
+            raise NotApplicable(
+                "This model was trained on your own boundaries, and this text has none. Name the rules "
+                'to use for it, such as rules="prose".'
+            )
 
     @cached_property
     def is_causal(self) -> bool:
