@@ -32,9 +32,9 @@ from hrope_hf.analysis.paragraphs.sites import find_sites
 from hrope_hf.analysis.probes import fused
 from hrope_hf.analysis.probes.attention import probing
 from hrope_hf.data import iter_windows, load_corpus
-from hrope_hf.results.curves import CurveOptions
-from hrope_hf.results.depth import depth_from_sums
 from hrope_hf.results.pairs import PairSums
+from hrope_hf.results.paragraphs.curves import CurveOptions
+from hrope_hf.results.paragraphs.depth import depth_from_sums
 
 CPU_LAYERS = 12
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from .core.checkpoints import load_config, load_model
-from .core.options import check_among
+from .core.options import check_among, checks_keywords
 from .core.public_names import public_name
 from .core.types import Checkpoint, DType, Record, TokenizerSource
 from .model.configuration_hrope import Conversion, rotary_size
@@ -37,6 +37,7 @@ LICENSE_KEYS = ("license", "license_name", "license_link")
 LICENSE_WORDS = ("licen", "notice", "copying", "policy", "terms")
 
 
+@checks_keywords
 def convert(
     source: Checkpoint,
     mode: Conversion = "axial",

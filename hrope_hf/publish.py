@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 from .analysis import Run, load_results
 from .core.checkpoints import load_adapter, load_hrope_config, load_model, saved_head
 from .core.folders import claimed
+from .core.options import checks_keywords
 from .model.configuration_hrope import HRopeConfig
 from .report.model_card import RECORD_FILES, model_card
 from .training.uploads import open_repository, upload
@@ -21,6 +22,7 @@ from .training.uploads import open_repository, upload
 UNPUBLISHED = "**These weights are not on the Hub.** This card was generated from a local run."
 
 
+@checks_keywords
 @dataclass(kw_only=True)
 class PublishConfig:
     """Push a checkpoint, a PEFT adapter (merged into its base) or every run of a study to the Hub."""
@@ -48,6 +50,7 @@ class Release:
     findings: Sequence[str] = ()
 
 
+@checks_keywords
 def publish(config: PublishConfig) -> list[str]:
     """Push, and return the repository ids. The token comes from `hf auth login` or `HF_TOKEN`."""
     releases = _releases(Path(config.checkpoint), config.repo_id)

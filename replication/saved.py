@@ -23,11 +23,11 @@ from hrope_hf.analysis import (
 )
 from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.core.types import Record
-from hrope_hf.results.curves import curve_sample, documents_at
 from hrope_hf.results.estimates import Estimate
 from hrope_hf.results.intervals import DRAWS, draw_weights, mean_and_interval, simultaneous_band
+from hrope_hf.results.paragraphs.curves import curve_sample, documents_at
+from hrope_hf.results.paragraphs.shuffle import change_sample, shuffle_documents
 from hrope_hf.results.seeds import DocumentResult
-from hrope_hf.results.shuffle import change_sample, shuffle_documents
 
 from .arms import CORPORA, Arm
 

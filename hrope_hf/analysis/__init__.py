@@ -3,11 +3,11 @@
 from hrope_hf.core.discovery import import_modules
 from hrope_hf.results.base import Result, Skipped
 from hrope_hf.results.comparisons import GapResult, SpreadResult, average, compare, compare_shuffles, spread
-from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.effects import EditResult
-from hrope_hf.results.maps import estimate_depth
+from hrope_hf.results.paragraphs.depth import DepthResult
+from hrope_hf.results.paragraphs.maps import estimate_depth
+from hrope_hf.results.paragraphs.shuffle import ShuffleResult
 from hrope_hf.results.results_file import CorpusRecord, Results, Run, load_results
-from hrope_hf.results.shuffle import ShuffleResult
 from hrope_hf.results.summary import Comparison, Summary, summarize
 
 from .benefit.boundary_probe import BoundaryResult, boundary_probe

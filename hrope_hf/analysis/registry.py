@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import TypeVar, cast, get_args
 
-from hrope_hf.core.options import check_among
+from hrope_hf.core.options import check_among, checks_keywords
 from hrope_hf.core.types import Fields
 from hrope_hf.results.base import Result
 
@@ -43,6 +43,7 @@ class Analysis:
 ANALYSES: dict[str, Analysis] = {}
 
 
+@checks_keywords
 def register_analysis(
     *names: str, needs: Needs = "backbone", of_corpus: bool = False
 ) -> Callable[[Declared], Declared]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Checkpoint, Fields
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import Result, Skipped
@@ -25,6 +26,7 @@ class SuiteOutput:
     context: int
 
 
+@checks_keywords
 def run_analyses(
     checkpoint: Checkpoint,
     corpus: Source,

@@ -16,10 +16,7 @@ from hrope_hf.data.documents import STRUCTURE_COLUMNS
 from hrope_hf.data.options import RuleOptions, TextOptions
 from hrope_hf.data.rule_choice import default_rules, name_rules
 from hrope_hf.model.segmenter_machines import byte_segmenter
-from hrope_hf.model.segmenter_offsets import (
-    starts_in_text,
-    starts_in_tokens,
-)
+from hrope_hf.model.segmenter_offsets import starts_in_text, starts_in_tokens
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 
 from .flags import parse_config

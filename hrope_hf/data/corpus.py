@@ -11,6 +11,7 @@ from itertools import islice
 import pyarrow as pa
 from datasets import Dataset
 
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Fields
 
 from .documents import (
@@ -49,6 +50,7 @@ _SCHEMA = pa.schema(
 )
 
 
+@checks_keywords
 def load_corpus(
     source: Source,
     split: str | None = None,
@@ -82,6 +84,7 @@ def load_corpus(
     return corpus
 
 
+@checks_keywords
 def load_held_out(
     source: Source,
     *,
@@ -97,6 +100,7 @@ def load_held_out(
     return _load(opened, split, max_documents)
 
 
+@checks_keywords
 def has_splits(
     source: Source,
     *,
@@ -111,6 +115,7 @@ def has_splits(
     return opened.name == STDLIB or UNSPLIT not in opened.splits
 
 
+@checks_keywords
 def corpus_hash(documents: Iterable[Fields]) -> str:
     """A SHA-256 of the ids, texts and structure, in order."""
     digest = hashlib.sha256()
@@ -151,12 +156,12 @@ def _load(source: OpenSource, split: str | None, max_documents: int | None) -> D
         _note_copies(corpus, source, notes)
     if notes.counts:
         corpus.info.description = f"{NOTES_PREFIX}{notes}"
-        warnings.warn(f"{source.name}: {notes}.", CorpusWarning, stacklevel=3)
+        warnings.warn(f"{source.name}: {notes}.", CorpusWarning, stacklevel=4)
     if len(corpus) == 1 and max_documents != 1 and len(corpus[0]["text"]) > 10 * CHUNK_CHARACTERS:
         warnings.warn(
             f"{source.name} gives one long document, and intervals need many. {_CUT_ADVICE}",
             CorpusWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return corpus
 

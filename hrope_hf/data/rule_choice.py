@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Fields
 from hrope_hf.model.segmenter_controls import markers_of
 from hrope_hf.model.segmenter_rules import Rules
@@ -26,6 +27,7 @@ _CODE_LINE = re.compile(
 _CODE_LINE_SHARE = 0.3
 
 
+@checks_keywords
 def choose_rules(
     source: Source,
     *,

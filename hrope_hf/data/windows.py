@@ -7,6 +7,7 @@ from itertools import chain, islice
 import pyarrow as pa
 from datasets import Dataset
 
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Fields, Record
 from hrope_hf.model.segmenter_controls import markers_of
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
@@ -27,6 +28,7 @@ _LONGEST_SEPARATOR = 16  # tokens
 _SAMPLE_DOCUMENTS = 20
 
 
+@checks_keywords
 def make_windows(
     documents: Iterable[Fields],
     tokenizer: HRopeTokenizer,
@@ -52,6 +54,7 @@ def make_windows(
     return windows
 
 
+@checks_keywords
 def iter_windows(
     documents: Iterable[Fields],
     tokenizer: HRopeTokenizer,

@@ -15,4 +15,4 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str], place: str) -> No
         if name not in names:
             nearest = get_close_matches(name, names, n=1)
             remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(sorted(names))}."
-            raise UnknownKeywordError(f"{place} has no keyword {name!r}. {remedy}")
+            raise UnknownKeywordError(f"{place} has no keyword {name!r}. {remedy}") from None

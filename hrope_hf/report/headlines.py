@@ -3,9 +3,9 @@
 import textwrap
 
 from hrope_hf.analysis.paragraphs.pooled import PooledResult
-from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.effects import EditResult
 from hrope_hf.results.estimates import describe_estimate
+from hrope_hf.results.paragraphs.depth import DepthResult
 from hrope_hf.results.results_file import Results
 
 from .answer import Answer, answers

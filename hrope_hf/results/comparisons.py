@@ -7,15 +7,17 @@ from typing import ClassVar
 
 import numpy as np
 
+from hrope_hf.core.options import checks_keywords
+
 from . import power
 from .base import Result
-from .curves import FEW_SHARED
-from .depth import DepthResult
 from .estimates import Estimate, describe_estimate
 from .intervals import DOCUMENTS_AND_SEEDS, DOCUMENTS_ONLY, DRAWS, Interval, Noise, interval, uncertainty
 from .origins import seed_orders
+from .paragraphs.curves import FEW_SHARED
+from .paragraphs.depth import DepthResult
+from .paragraphs.shuffle import ShuffleResult
 from .seeds import Measured, Samples, as_seeds, check_comparable, check_fields, origins_of, training_seeds
-from .shuffle import ShuffleResult
 
 DepthSeeds = DepthResult | Sequence[DepthResult]
 Seeds = Sequence[int | None]  # a model's training seeds, in the order of its sample
@@ -90,6 +92,7 @@ class SpreadResult(Result):
         return f"{text}, difference {describe_estimate(self.difference, self.difference_interval)}"
 
 
+@checks_keywords
 def average(seeds: Sequence[Measured]) -> Measured:
     """The mean of several seeds' results, with the variance between them added to its intervals."""
     checked = as_seeds(seeds)
@@ -99,6 +102,7 @@ def average(seeds: Sequence[Measured]) -> Measured:
     return replace(checked[0].mean_of(checked), origins=origins, copies=checked[0].copies)
 
 
+@checks_keywords
 def compare(
     a: Measured | Sequence[Measured], b: Measured | Sequence[Measured], *, draws: int = DRAWS, seed: int = 0
 ) -> GapResult:
@@ -116,6 +120,7 @@ def compare(
     return replace(gap, documents=len(sides[0][0].document_keys()[0]))
 
 
+@checks_keywords
 def compare_shuffles(
     a: ShuffleResult | Sequence[ShuffleResult], b: ShuffleResult | Sequence[ShuffleResult]
 ) -> GapResult:
@@ -167,6 +172,7 @@ def gap_of_samples(samples: Samples, seeds: Sequence[Seeds]) -> GapResult:
     )
 
 
+@checks_keywords
 def spread(
     a: Mapping[str, DepthSeeds],
     b: Mapping[str, DepthSeeds] | None = None,

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from hrope_hf.core.notebooks import Displayable
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.public_names import without_paths
 from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.core.types import Record, StrPath
@@ -147,6 +148,7 @@ class Results(Displayable):
         return folder / RESULTS_FILE
 
 
+@checks_keywords
 def load_results(folder: StrPath) -> Results:
     """Read what `hrope study` or `hrope analyze` wrote, with the per-document sums that `compare` needs."""
     path = Path(folder) if Path(folder).is_file() else Path(folder) / RESULTS_FILE

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
+from hrope_hf.core.options import checks_keywords
+
 from .base import Result
 from .comparisons import GapResult, SpreadResult, average, compare, spread
-from .depth import DepthResult
 from .effects import EditResult
+from .paragraphs.depth import DepthResult
 from .results_file import Results
 from .seeds import DocumentResult, as_seeds
 
@@ -36,6 +38,7 @@ class Summary:
     spreads: list[Comparison] = field(default_factory=list)
 
 
+@checks_keywords
 def summarize(results: Results) -> Summary:
     """Average the seeds, and compare each `hrope_axial` model (else the first model) with every other."""
     seeds: dict[str, dict[str, dict[str, list[DocumentResult]]]] = {}

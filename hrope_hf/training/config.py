@@ -6,7 +6,14 @@ from typing import Literal
 
 from datasets import Dataset
 
-from hrope_hf.core.options import check_among, check_options, check_switch, option, recorded_fields
+from hrope_hf.core.options import (
+    check_among,
+    check_options,
+    check_switch,
+    checks_keywords,
+    option,
+    recorded_fields,
+)
 from hrope_hf.core.public_names import public_name, without_paths
 from hrope_hf.core.types import Record, StrPath, TokenizerSource
 from hrope_hf.data import load_corpus, load_held_out
@@ -53,6 +60,7 @@ class RunSettings(RuleOptions, TextOptions):
     )
 
 
+@checks_keywords
 @dataclass(kw_only=True)
 class TrainConfig(RunSettings, SourceOptions):
     """Train one model on one corpus. A field left at None takes the preset's value."""

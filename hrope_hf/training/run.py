@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedModel, TrainingArguments
 
 from hrope_hf.core.folders import Plan, claimed
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.safe_writes import read_json, write_json
 from hrope_hf.core.types import Fields, Record, TokenizerSource
 from hrope_hf.data import corpus_hash, describe_corpus, make_windows, measure_density
@@ -41,6 +42,7 @@ DEFAULT_RAMP = 0.1
 CURVE_WINDOWS = 32
 
 
+@checks_keywords
 def train(config: TrainConfig) -> Path:
     """Train a model, and return the folder that holds it, its tokenizer and `training.json`.
 

@@ -13,9 +13,10 @@ from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState
 from transformers.trainer_utils import EvalLoopOutput
 
 from hrope_hf.core.types import Fields
+from hrope_hf.data.conversations import IGNORE
 
 from .config import TrainConfig
-from .metrics import IGNORE, labels_of, score, window_sums
+from .metrics import labels_of, score, window_sums
 from .resuming import STATE_FILE, last_checkpoint
 
 COLUMNS = ["input_ids", "paragraph_ids", "sentence_ids"]

@@ -13,6 +13,7 @@ from hrope_hf.analysis.subject.encoder_windows import ordinary_tokens
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
@@ -71,6 +72,7 @@ class _Rows(NamedTuple):
     targets: np.ndarray
 
 
+@checks_keywords
 def boundary_probe(
     checkpoint: Checkpoint, corpus: Source, *, layers: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> BoundaryResult:

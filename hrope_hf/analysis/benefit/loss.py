@@ -13,7 +13,7 @@ from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.token_losses import cut_conversations, scored_positions, token_losses
 from hrope_hf.core.live_models import context_limit
-from hrope_hf.core.options import check_among
+from hrope_hf.core.options import check_among, checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.model.segmenter_compile import keeps_whitespace, spell_vocabulary
@@ -119,6 +119,7 @@ class LossResult(ScoredResult):
             super()._check_tokens(results)
 
 
+@checks_keywords
 def held_out_loss(
     checkpoint: Checkpoint, corpus: Source, *, trained_length: int | None = None, **options: Unpack[Options]
 ) -> LossResult:

@@ -15,6 +15,7 @@ from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.public_names import public_name
 from hrope_hf.core.types import Checkpoint, StrPath
 from hrope_hf.data.sources import Source
@@ -48,6 +49,7 @@ class RegressionResult(CorpusResult):
         )
 
 
+@checks_keywords
 def paragraph_regression(
     checkpoint: Checkpoint,
     corpus: Source,

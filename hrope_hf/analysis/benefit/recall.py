@@ -14,6 +14,7 @@ from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.token_losses import token_losses
 from hrope_hf.core.live_models import context_limit
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.effects import SiteSums
@@ -76,6 +77,7 @@ class RecallResult(ScoredResult):
         return replace(self, by_distance=repeats, baseline=firsts, saved=saved)
 
 
+@checks_keywords
 def recall(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options]) -> RecallResult:
     """Whether a causal model can still copy far text. `context` may exceed a rotary or ALiBi model's length.
 

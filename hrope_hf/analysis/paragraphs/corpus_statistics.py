@@ -17,6 +17,7 @@ from hrope_hf.analysis.subject.sampling import document_keys, document_seed, sel
 from hrope_hf.analysis.subject.settings import Settings
 from hrope_hf.analysis.subject.subject import Subject
 from hrope_hf.analysis.subject.sweeps import Sweep, run_sweep
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.public_names import public_name
 from hrope_hf.core.types import Device, Fields, StrPath
 from hrope_hf.data.conversations import chat_turns
@@ -29,10 +30,10 @@ from hrope_hf.model.segmenter_offsets import starts_in_text, starts_in_tokens
 from hrope_hf.model.segmenter_rules import Rules
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 from hrope_hf.results.base import CorpusResult
-from hrope_hf.results.corpus_statistics import lag_sums, length_statistics, similarity_statistics
 from hrope_hf.results.estimates import NOT_IDENTIFIABLE, Estimate
 from hrope_hf.results.intervals import DRAWS, MIN_DOCUMENTS, draw_weights
 from hrope_hf.results.pairs import Arrays, document_key
+from hrope_hf.results.paragraphs.corpus_statistics import lag_sums, length_statistics, similarity_statistics
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 # Similarities come from a run of this many paragraphs of each document, which bounds the cost of a book.
@@ -79,6 +80,7 @@ class StatisticsResult(CorpusResult):
         )
 
 
+@checks_keywords
 def corpus_statistics(
     corpus: Source,
     *,

@@ -14,12 +14,13 @@ from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results import pairs
 from hrope_hf.results.base import Result
-from hrope_hf.results.curves import BASELINES, CurveOptions
-from hrope_hf.results.depth import DepthResult, depth_from_documents, not_identifiable
+from hrope_hf.results.paragraphs.curves import BASELINES, CurveOptions
+from hrope_hf.results.paragraphs.depth import DepthResult, depth_from_documents, not_identifiable
 
 from .heads import HeadCells, head_depths
 
@@ -31,6 +32,7 @@ PERIODIC = (
 )
 
 
+@checks_keywords
 def compression_depth(
     checkpoint: Checkpoint,
     corpus: Source,

@@ -17,6 +17,7 @@ from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.precision import in_float32, is_half
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
@@ -32,6 +33,7 @@ Edit = Literal["merge", "split"]
 EDITS: tuple[Edit, ...] = get_args(Edit)
 
 
+@checks_keywords
 def fake_merge(
     checkpoint: Checkpoint, corpus: Source, *, level: Level = "paragraph", **options: Unpack[Options]
 ) -> EditResult:
@@ -45,6 +47,7 @@ def fake_merge(
         return measure_edits(subject, ["merge"], level=level)["merge"]
 
 
+@checks_keywords
 def fake_split(
     checkpoint: Checkpoint, corpus: Source, *, level: Level = "paragraph", **options: Unpack[Options]
 ) -> EditResult:

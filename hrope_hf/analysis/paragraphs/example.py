@@ -14,7 +14,7 @@ from hrope_hf.analysis.subject.encoder_windows import whole_window
 from hrope_hf.analysis.subject.passages import Passage, read_passages
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
-from hrope_hf.core.options import check_among
+from hrope_hf.core.options import check_among, checks_keywords
 from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint, Fields
 from hrope_hf.model.segmenter_offsets import first_visible, token_spans
@@ -53,6 +53,7 @@ class ExampleResult(Result):
         )
 
 
+@checks_keywords
 def single_example(
     checkpoint: Checkpoint,
     text: str,

@@ -11,9 +11,9 @@ import torch
 
 from hrope_hf.analysis.probes.blocks import Block
 from hrope_hf.core.types import Record
-from hrope_hf.results.curves import MIN_PAIRS, CurveOptions, point_curve
-from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.pairs import Arrays, add_on_device, cell_index, pool, summable
+from hrope_hf.results.paragraphs.curves import MIN_PAIRS, CurveOptions, point_curve
+from hrope_hf.results.paragraphs.depth import DepthResult
 
 from .sites import Site
 

@@ -12,7 +12,7 @@ from hrope_hf.analysis.probes.batches import Job, Lookahead
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
-from hrope_hf.core.options import check_count
+from hrope_hf.core.options import check_count, checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
@@ -47,6 +47,7 @@ class PooledResult(CorpusResult):
         )
 
 
+@checks_keywords
 def pooled_attention(
     checkpoint: Checkpoint, corpus: Source, *, paragraphs: int = PARAGRAPHS, **options: Unpack[Options]
 ) -> PooledResult:

@@ -14,7 +14,7 @@ from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.sweeps import Sweep, prefixed
-from hrope_hf.core.options import check_count
+from hrope_hf.core.options import check_count, checks_keywords
 from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.rule_choice import has_text_separator
@@ -22,15 +22,21 @@ from hrope_hf.data.sources import Source
 from hrope_hf.model.segmenter_controls import closing_tokens, markers_of
 from hrope_hf.results import pairs
 from hrope_hf.results.base import Result
-from hrope_hf.results.curves import CurveOptions, curve_sample, documents_at_depth, reported_displacements
 from hrope_hf.results.intervals import MIN_DOCUMENTS, draw_weights
-from hrope_hf.results.shuffle import ShuffleDraws, ShuffleResult, change_from_curves
+from hrope_hf.results.paragraphs.curves import (
+    CurveOptions,
+    curve_sample,
+    documents_at_depth,
+    reported_displacements,
+)
+from hrope_hf.results.paragraphs.shuffle import ShuffleDraws, ShuffleResult, change_from_curves
 
 from .depth import LABELS, PERIODIC, Labels, check_labels, paragraph_labels
 
 PERMUTATIONS = 5
 
 
+@checks_keywords
 def paragraph_shuffle(
     checkpoint: Checkpoint,
     corpus: Source,

@@ -14,6 +14,7 @@ from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.token_losses import cut_conversations, scored_positions, token_losses
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data import measure_density
@@ -98,6 +99,7 @@ class SubstitutionResult(DocumentResult):
         return _costs_from_sums(seeds)
 
 
+@checks_keywords
 def substitute(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options]) -> SubstitutionResult:
     """Held-out loss of an hRoPE model under true, periodic, random and constant paragraph ids.
 

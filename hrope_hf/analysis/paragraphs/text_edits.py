@@ -18,6 +18,7 @@ from hrope_hf.analysis.subject.passages import Passage, has_own_structure, read_
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Checkpoint, Record
 from hrope_hf.data.rule_choice import has_text_separator, rules_of
 from hrope_hf.data.sources import Source
@@ -48,6 +49,7 @@ class _Rewrite:
     keys: np.ndarray
 
 
+@checks_keywords
 def text_merge(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options]) -> EditResult:
     """Replace a paragraph separator with a space, and measure attention from after it to before it.
 
@@ -57,6 +59,7 @@ def text_merge(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options
         return measure_text_edits(subject, ["text_merge"])["text_merge"]
 
 
+@checks_keywords
 def text_split(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options]) -> EditResult:
     """Put a separator in the middle of a paragraph, and measure attention across it. See `text_merge`."""
     with open_subject(checkpoint, corpus, **options) as subject:

@@ -16,7 +16,7 @@ from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.core.checkpoints import open_model
 from hrope_hf.core.live_models import input_device
-from hrope_hf.core.options import check_count, check_switch
+from hrope_hf.core.options import check_count, check_switch, checks_keywords
 from hrope_hf.core.types import Checkpoint, Record
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
@@ -83,6 +83,7 @@ class CurvatureResult(CorpusResult):
         )
 
 
+@checks_keywords
 def curvature(
     checkpoint: Checkpoint,
     corpus: Source,

@@ -12,6 +12,7 @@ from hrope_hf.analysis.subject.encoder_windows import text_window
 from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.results.base import Result
@@ -57,6 +58,7 @@ class DeflectionResult(Result):
         )
 
 
+@checks_keywords
 def deflection(
     checkpoint: Checkpoint,
     triples: TripleSource | None = None,

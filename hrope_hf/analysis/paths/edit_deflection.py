@@ -15,6 +15,7 @@ from hrope_hf.analysis.probes.hidden_states import Tracer
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
@@ -45,6 +46,7 @@ class EditDeflectionResult(CorpusResult):
         return f"fake {self.level} {self.edit}: {figures}, sites={self.sites}"
 
 
+@checks_keywords
 def edit_deflection(
     checkpoint: Checkpoint,
     corpus: Source,

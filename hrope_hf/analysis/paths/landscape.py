@@ -11,6 +11,7 @@ from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.encoder_windows import ordinary_tokens, text_window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.results.base import Result
 from hrope_hf.results.estimates import listed
@@ -43,6 +44,7 @@ class LandscapeResult(Result):
         )
 
 
+@checks_keywords
 def landscape(
     checkpoint: Checkpoint, text: str = PARAGRAPH, *, final_norm: bool = False, **options: Unpack[Options]
 ) -> LandscapeResult:

@@ -19,7 +19,7 @@ from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.subject import Subject
 from hrope_hf.core.checkpoints import open_model
 from hrope_hf.core.live_models import backbone_of, evaluating, input_device, is_causal
-from hrope_hf.core.options import choose_indices
+from hrope_hf.core.options import checks_keywords, choose_indices
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.results.base import Result
 from hrope_hf.results.estimates import HeadMap, describe_number, divide, listed, map_mean
@@ -63,6 +63,7 @@ class MetricResult(Result):
         )
 
 
+@checks_keywords
 def effective_metric(
     checkpoint: Checkpoint,
     *,

@@ -1,5 +1,6 @@
 """Read a model's attention as it is computed, and check that reading on an architecture that is new to it."""
 
+import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,15 +13,26 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.utils import TransformersKwargs
 
 from hrope_hf.analysis.errors import NotApplicable, no_coordinates
 from hrope_hf.core.live_models import backbone_of, evaluating, input_device
 from hrope_hf.core.types import Fields
+from hrope_hf.model.keywords import refuse_unknown
+from hrope_hf.model.model_mixin import OTHER_ENCODING_KEYS
 
 from .blocks import ACCELERATOR_QUERIES, Observer, Packing, Pass, attend_by_blocks
 from .fused import attend_fused
 from .layers import Output, find_layers
 
+_ENCODING_KEYS = (
+    *OTHER_ENCODING_KEYS,
+    "paragraph_ids",
+    "sentence_ids",
+    "coordinates",
+    "past_key_values",
+    "return_dict",
+)
 IMPLEMENTATION = "hrope_probe"
 # The tests hold the probe to eager attention on these, so they needn't check themselves.
 KNOWN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gpt2", "gpt_neox")
@@ -170,6 +182,8 @@ def mean_attention(model: nn.Module, **encoding: torch.Tensor | None) -> torch.T
     `paragraph_ids` and `sentence_ids`, so one `HRopeTokenizer` encoding serves both kinds.
     """
     backbone = backbone_of(model)
+    known = [*inspect.signature(backbone.forward).parameters, *TransformersKwargs.__annotations__]
+    refuse_unknown(encoding, [*known, *_ENCODING_KEYS], "mean_attention")
     if not hasattr(backbone, "get_coordinates"):
         if encoding.get("coordinates") is not None:
             raise ValueError(no_coordinates(backbone))

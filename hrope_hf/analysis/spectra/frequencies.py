@@ -14,16 +14,16 @@ from hrope_hf.analysis.paragraphs.interventions import level_column
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
-from hrope_hf.core.options import choose_indices
+from hrope_hf.core.options import checks_keywords, choose_indices
 from hrope_hf.core.precision import in_float32, is_half
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
 from hrope_hf.results.comparisons import compare
-from hrope_hf.results.curves import curve_sample, documents_at
-from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.estimates import Estimate, describe_estimate
 from hrope_hf.results.intervals import Interval, draw_weights, simultaneous_band
+from hrope_hf.results.paragraphs.curves import curve_sample, documents_at
+from hrope_hf.results.paragraphs.depth import DepthResult
 
 ROW = level_column("paragraph")
 
@@ -73,6 +73,7 @@ class FrequencyResult(CorpusResult):
         )
 
 
+@checks_keywords
 def well_by_frequency(
     checkpoint: Checkpoint,
     corpus: Source,

@@ -24,7 +24,7 @@ from hrope_hf.analysis.probes.layers import (
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
-from hrope_hf.core.options import check_count, choose_indices
+from hrope_hf.core.options import check_count, checks_keywords, choose_indices
 from hrope_hf.core.precision import in_float32
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
@@ -80,6 +80,7 @@ class HarmonicsResult(CorpusResult):
         )
 
 
+@checks_keywords
 def phase_sweep(
     checkpoint: Checkpoint,
     corpus: Source,

@@ -14,6 +14,7 @@ from hrope_hf.analysis.probes.layers import FEED_FORWARD_OUTPUTS, find_layers, f
 from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
+from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
@@ -59,6 +60,7 @@ class PhaseResult(CorpusResult):
         )
 
 
+@checks_keywords
 def rotary_phases(
     checkpoint: Checkpoint, corpus: Source, *, weighting: Weighting = "attention", **options: Unpack[Options]
 ) -> PhaseResult:

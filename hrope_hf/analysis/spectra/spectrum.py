@@ -13,7 +13,7 @@ from hrope_hf.analysis.registry import register_analysis
 from hrope_hf.analysis.subject.encoder_windows import any_windows, ordinary_tokens
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
-from hrope_hf.core.options import check_count
+from hrope_hf.core.options import check_count, checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.base import CorpusResult
@@ -46,6 +46,7 @@ class SpectrumResult(CorpusResult):
         return f"{listing}, distances up to {self.max_distance}, documents={self.documents}"
 
 
+@checks_keywords
 def spectrum(
     checkpoint: Checkpoint, corpus: Source, *, max_distance: int = MAX_DISTANCE, **options: Unpack[Options]
 ) -> SpectrumResult:

@@ -7,8 +7,8 @@ from hrope_hf.core.options import option
 from hrope_hf.core.types import Device, DType, StrPath, TokenizerSource
 from hrope_hf.data.options import RuleOptions
 from hrope_hf.model.segmenter_rules import Rules
-from hrope_hf.results.curves import Baseline, CurveOptions
 from hrope_hf.results.intervals import DRAWS
+from hrope_hf.results.paragraphs.curves import Baseline, CurveOptions
 
 DEFAULT_CONTEXT = 1024
 

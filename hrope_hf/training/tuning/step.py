@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from hrope_hf.data.conversations import IGNORE
 from hrope_hf.training.config import Precision
-from hrope_hf.training.metrics import IGNORE
 
 from .choice import Tuning
 

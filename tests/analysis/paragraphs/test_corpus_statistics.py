@@ -8,7 +8,7 @@ from transformers import BertConfig, BertModel
 
 from hrope_hf.analysis import Result, corpus_statistics, run_analyses
 from hrope_hf.analysis.probes.embeddings import Embedder
-from hrope_hf.results.corpus_statistics import length_statistics, similarity_statistics
+from hrope_hf.results.paragraphs.corpus_statistics import length_statistics, similarity_statistics
 
 QUIET = {"progress": False, "draws": 200}
 LEXICAL = {"embedding_model": None, **QUIET}

@@ -18,7 +18,7 @@ from hrope_hf.analysis import (
 from hrope_hf.analysis.paragraphs import shuffle
 from hrope_hf.analysis.subject.passages import read_passages
 from hrope_hf.analysis.subject.subject import open_subject
-from hrope_hf.results.shuffle import ShuffleDraws, change_from_curves
+from hrope_hf.results.paragraphs.shuffle import ShuffleDraws, change_from_curves
 
 QUIET = {"progress": False, "draws": 100, "max_displacement": 3}
 TEXTS = [varied_prose(seed, words=70) for seed in range(14)]

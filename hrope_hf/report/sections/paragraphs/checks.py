@@ -6,7 +6,7 @@ from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table, Verdict
 from hrope_hf.report.drawing import draw_curve, legend, panels
 from hrope_hf.report.findings import Findings
 from hrope_hf.report.registry import register_section
-from hrope_hf.results.depth import DepthResult
+from hrope_hf.results.paragraphs.depth import DepthResult
 
 from .depth import depth_estimate, finish_curves, labelled_depths
 

@@ -17,7 +17,7 @@ from hrope_hf.report.drawing import (
 )
 from hrope_hf.report.findings import LABELS, Findings
 from hrope_hf.report.registry import register_plot, register_section
-from hrope_hf.results.depth import DepthResult
+from hrope_hf.results.paragraphs.depth import DepthResult
 
 K_AXIS = "k, paragraphs back from the query"
 U_AXIS = "U(k), change in log attention"

@@ -7,7 +7,7 @@ from hrope_hf.report.drawing import draw_estimates, label, look, panels
 from hrope_hf.report.findings import LABELS, Findings
 from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.results.comparisons import GapResult, SpreadResult
-from hrope_hf.results.depth import DepthResult
+from hrope_hf.results.paragraphs.depth import DepthResult
 
 from .depth import depth_estimate
 

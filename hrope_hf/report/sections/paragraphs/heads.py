@@ -9,9 +9,9 @@ from hrope_hf.report.blocks import Cell, Chart, Number, Section, Table
 from hrope_hf.report.drawing import colour_bar, draw_map, flow, label
 from hrope_hf.report.findings import Findings
 from hrope_hf.report.registry import register_section
-from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.effects import EditResult
 from hrope_hf.results.estimates import HeadMap
+from hrope_hf.results.paragraphs.depth import DepthResult
 
 from .edits import edit_name
 

@@ -17,7 +17,7 @@ from hrope_hf.report.findings import Findings
 from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.report.seeds import by_model, reference_model, row_name
 from hrope_hf.results.comparisons import GapResult, average, compare_shuffles
-from hrope_hf.results.shuffle import ShuffleResult
+from hrope_hf.results.paragraphs.shuffle import ShuffleResult
 
 _LABELS = {"shuffle": "own", "shuffle_text": "text's"}
 _AXIS = "shuffled depth − true depth"

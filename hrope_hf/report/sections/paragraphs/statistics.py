@@ -22,8 +22,8 @@ from hrope_hf.report.drawing import (
 from hrope_hf.report.findings import Findings
 from hrope_hf.report.registry import register_plot, register_section
 from hrope_hf.report.seeds import reference_model
-from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.estimates import Estimate
+from hrope_hf.results.paragraphs.depth import DepthResult
 
 Corpora = Mapping[str, StatisticsResult]
 

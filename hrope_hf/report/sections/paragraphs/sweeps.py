@@ -9,8 +9,8 @@ from hrope_hf.report.drawing import MUTED, draw_curve, flow, label, legend, pane
 from hrope_hf.report.findings import Findings
 from hrope_hf.report.registry import register_section
 from hrope_hf.results.comparisons import average
-from hrope_hf.results.depth import DepthResult
 from hrope_hf.results.intervals import Interval
+from hrope_hf.results.paragraphs.depth import DepthResult
 
 from .depth import depth_estimate
 

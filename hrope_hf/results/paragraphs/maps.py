@@ -8,13 +8,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import pairs
+from hrope_hf.core.options import checks_keywords
+from hrope_hf.results import pairs
+from hrope_hf.results.intervals import DRAWS
+from hrope_hf.results.origins import Origin, digest
+
 from .curves import Baseline, CurveOptions
 from .depth import DepthResult, depth_from_documents
-from .intervals import DRAWS
-from .origins import Origin, digest
 
 
+@checks_keywords
 def estimate_depth(
     maps: Iterable[tuple[object, ArrayLike, ArrayLike]],
     *,
@@ -51,7 +54,7 @@ def estimate_depth(
             pairs.add_window(documents.setdefault(key, {}), y, labels, max_displacement)
             pairs.add_to_mean_map(totals, y)
     if repeats:
-        warnings.warn(f"{repeats:,} windows are copies of others, and each map counts once.", stacklevel=2)
+        warnings.warn(f"{repeats:,} windows are copies of others, and each map counts once.", stacklevel=3)
     for key, document in documents.items():
         documents[key] = pairs.close_document(document)
     # Ids only pair one model's documents with another's, so here the maps decide the order of the draws.

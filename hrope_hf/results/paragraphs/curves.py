@@ -7,9 +7,8 @@ from typing import Literal, get_args
 import numpy as np
 
 from hrope_hf.core.options import check_among, check_options, fields_of, option
-
-from .intervals import MIN_DOCUMENTS, effective_documents
-from .pairs import PairSums
+from hrope_hf.results.intervals import MIN_DOCUMENTS, effective_documents
+from hrope_hf.results.pairs import PairSums
 
 Baseline = Literal["same_paragraph", "all_pairs", "linear"]
 BASELINES: tuple[Baseline, ...] = get_args(Baseline)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .estimates import Estimate
-from .intervals import MIN_DOCUMENTS, ROUNDING, effective_documents, interval
+from hrope_hf.results.estimates import Estimate
+from hrope_hf.results.intervals import MIN_DOCUMENTS, ROUNDING, effective_documents, interval
 
 MAX_LAG = 20
 _FEW = f"an interval needs {MIN_DOCUMENTS} documents"

@@ -8,8 +8,23 @@ from typing import ClassVar
 import numpy as np
 
 from hrope_hf.core.types import Device, Record
+from hrope_hf.results import pairs
+from hrope_hf.results.estimates import HeadMap, describe_estimate
+from hrope_hf.results.intervals import (
+    DOCUMENTS_ONLY,
+    LEVEL,
+    MIN_DOCUMENTS,
+    ROUNDING,
+    Interval,
+    draw_weights,
+    interval,
+    mean_and_interval,
+    simultaneous_band,
+    uncertainty,
+)
+from hrope_hf.results.pairs import PairSums
+from hrope_hf.results.seeds import DocumentResult, Samples
 
-from . import pairs
 from .curves import (
     BASELINES,
     MIN_PAIRS,
@@ -22,21 +37,6 @@ from .curves import (
     reported_displacements,
     vertex,
 )
-from .estimates import HeadMap, describe_estimate
-from .intervals import (
-    DOCUMENTS_ONLY,
-    LEVEL,
-    MIN_DOCUMENTS,
-    ROUNDING,
-    Interval,
-    draw_weights,
-    interval,
-    mean_and_interval,
-    simultaneous_band,
-    uncertainty,
-)
-from .pairs import PairSums
-from .seeds import DocumentResult, Samples
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

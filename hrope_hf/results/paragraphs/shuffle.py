@@ -6,10 +6,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from hrope_hf.results.estimates import describe_estimate
+from hrope_hf.results.intervals import DOCUMENTS_ONLY, Interval, mean_and_interval, uncertainty
+from hrope_hf.results.seeds import DocumentResult, Samples
+
 from .curves import FEW_SHARED, CurveOptions
-from .estimates import describe_estimate
-from .intervals import DOCUMENTS_ONLY, Interval, mean_and_interval, uncertainty
-from .seeds import DocumentResult, Samples
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

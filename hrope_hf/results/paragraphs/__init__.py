@@ -1,0 +1,1 @@
+"""The estimators of depth, of the shuffle and of corpus statistics."""

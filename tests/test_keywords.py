@@ -1,0 +1,46 @@
+"""A misspelt keyword is an error with the nearest name, in everything that the package exports."""
+
+import inspect
+from importlib import import_module
+
+import pytest
+import torch
+from support import SHAPE
+from transformers import LlamaConfig, LlamaModel
+
+from hrope_hf import analysis
+from hrope_hf.analyze import AnalyzeConfig, run_analysis
+from hrope_hf.publish import PublishConfig, publish
+
+MODULES = [import_module(f"hrope_hf{name}") for name in ("", ".analysis", ".data", ".report", ".training")]
+EXPORTED = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+CHECKED = [
+    *(
+        value
+        for name, value in EXPORTED.items()
+        if inspect.isfunction(value) and name not in ("mean_attention", "register_plot")
+    ),
+    *(EXPORTED[name] for name in ("StudyConfig", "TrainConfig", "FrequencyRamp")),
+    *(AnalyzeConfig, PublishConfig, run_analysis, publish, analysis.Intervention.shift),
+]
+
+
+@pytest.mark.parametrize("function", CHECKED, ids=lambda function: function.__name__)
+def test_the_nearest_keyword_is_named(function):
+    name = [name for name in inspect.signature(function).parameters if name not in ("options", "common")][-1]
+    with pytest.raises(TypeError, match=f"Did you mean '{name}'"):
+        function(**{f"{name}x": 1})
+
+
+def test_so_is_a_keyword_that_all_analyses_share():
+    with pytest.raises(TypeError, match="Did you mean 'max_documents'"):
+        analysis.fake_merge("model", "corpus", max_document=1)
+
+
+def test_mean_attention_refuses_what_the_model_would_swallow():
+    with pytest.raises(TypeError, match="Did you mean 'attention_mask'"):
+        analysis.mean_attention(
+            LlamaModel(LlamaConfig(**SHAPE, vocab_size=9)),
+            input_ids=torch.ones(1, 3).long(),
+            atention_mask=None,
+        )
