@@ -78,7 +78,8 @@ def test_the_change_of_a_gap(planted):
 
 def test_shuffles_and_losses_survive_saving(tmp_path):
     data = {"code": write_corpus(tmp_path / "corpus")}
-    config = StudyConfig(**TINY, data=data, analyses=["shuffle", "substitute"], out=tmp_path / "study")
+    settings = {**TINY, "variants": list(PAIR), "analyses": ["shuffle", "substitute"]}
+    config = StudyConfig(**settings, data=data, out=tmp_path / "study")
     study = analysis.load_results(run_study(config))
     a, b = (
         saved(replace(study, runs=[run], seeds=[run.seed]), "code", tmp_path / run.model)

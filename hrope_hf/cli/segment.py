@@ -59,15 +59,14 @@ def segment(config: SegmentConfig) -> None:
             f"{config.file} holds conversations, whose text and boundaries depend on the chat template. "
             "Name the model or its tokenizer with --tokenizer."
         )
-    if source is not None and has_conversations(documents):
-        documents = [{"id": document["id"], "text": render(document, source)[0]} for document in documents]
     find: Callable[[str], list[list[int]]]
     if source is None:
         find = partial(starts_in_text, segmenter=byte_segmenter(rules, markers), markers=markers)
     else:
-        find = partial(
-            starts_in_tokens, tokenizer=HRopeTokenizer.wrap(source, rules, paragraph_markers=markers)
-        )
+        tokenizer = HRopeTokenizer.wrap(source, rules, paragraph_markers=markers)
+        find = partial(starts_in_tokens, tokenizer=tokenizer)
+        if has_conversations(documents):
+            documents = [{"id": one["id"], "text": render(one, tokenizer)[0]} for one in documents]
     found = (
         {"id": one["id"], "text": one["text"], **dict(zip(STRUCTURE_COLUMNS, find(one["text"]), strict=True))}
         for one in documents
