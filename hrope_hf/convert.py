@@ -16,7 +16,8 @@ from .core.checkpoints import load_config, load_model
 from .core.options import check_among, checks_keywords
 from .core.public_names import public_name
 from .core.types import Checkpoint, DType, Record, TokenizerSource
-from .model.configuration_hrope import Conversion, rotary_size
+from .model.configuration_hrope import Conversion, FarUnit, rotary_size
+from .model.extension import sliding_windows
 from .model.families import FAMILIES
 from .model.modeling_hrope import model_class
 from .model.rotary import HRopeRotary
@@ -29,10 +30,11 @@ if TYPE_CHECKING:
     from .data import Source
 
 # Tokens in a paragraph and in a sentence where no corpus is given: round figures for English prose.
-DEFAULT_UNIT_TOKENS = (120.0, 25.0)
+DEFAULT_UNIT_TOKENS = {"paragraph": 120.0, "sentence": 25.0}
 # The sample of a corpus on which the unit lengths are measured.
 DENSITY_DOCUMENTS = 1000
 CONTEXT = 1024
+NEAR_WINDOW = 512
 LICENSE_KEYS = ("license", "license_name", "license_link")
 LICENSE_WORDS = ("licen", "notice", "copying", "policy", "terms")
 
@@ -49,6 +51,9 @@ def convert(
     paragraph_markers: list[str] | None = None,
     dtype: DType = "auto",
     revision: str | None = None,
+    length: int | None = None,
+    far_unit: FarUnit | None = None,
+    trained_length: int | None = None,
 ) -> tuple[PreTrainedModel, HRopeTokenizer]:
     """Return an hRoPE copy of a pretrained model, and its bound tokenizer.
 
@@ -57,7 +62,8 @@ def convert(
     Args:
         source: A Hub name, a folder or a live causal language model, which is left as it is.
         mode: `"axial"` hands the slowest quarter of the rotary pairs to sentences and paragraphs. `"exact"`
-            keeps the source's logits, and adds the two levels at zero, to be learned.
+            keeps the source's logits, and adds the two levels at zero, to be learned. `"extend"` lets the
+            model read `length` tokens with no training.
         corpus: Text on which to measure the length of paragraphs and sentences. Without it they are taken
             as 120 and 25 tokens.
         paragraph_source: `"text"`, or a control: `"random"` or `"periodic"`.
@@ -65,17 +71,29 @@ def convert(
         rules: The segmenter's rules. By default chosen from the corpus, or `"prose"`.
         paragraph_markers: Tokens of the vocabulary that each open a paragraph. Conversion trains nothing, so
             it adds no token: give a new marker to `hrope train --from`.
+        length: For `"extend"`: the tokens to read. By default four times the trained length.
+        far_unit: For `"extend"`: what far keys are placed by. `"sentence"` (the default), `"paragraph"`, or
+            the control `"block"`, which is equal runs of tokens of a mean sentence's size.
+        trained_length: For `"extend"`: the longest text that the source was trained on, where its config's
+            `max_position_embeddings` overstates that.
     """
     check_among("mode", mode, get_args(Conversion))
     live: PreTrainedModel | None = source if isinstance(source, torch.nn.Module) else None
     name = str(source) if live is None else live.config.name_or_path
     stock_config = live.config if live is not None else load_config(name, revision=revision)
     converted_class = _converted_class(stock_config)
+    if mode == "extend":
+        mode_fields = _extension_fields(stock_config, length, far_unit or "sentence", trained_length)
+    elif (length, far_unit, trained_length) != (None, None, None):
+        raise ValueError(f"length, far_unit and trained_length belong to the mode 'extend', not {mode!r}.")
+    else:
+        mode_fields = {"rotary_layout": "axial" if mode == "axial" else "mixed"}
     if tokenizer is None and not name:
         raise ValueError("This model wasn't loaded from a checkpoint, so pass its tokenizer: tokenizer=...")
     if tokenizer is None:
         tokenizer = HRopeTokenizer.wrap(name, revision=revision)
-    tokenizer, unit_tokens = _measure(tokenizer, corpus, rules, paragraph_markers)
+    unit = "sentence" if mode == "extend" and far_unit != "paragraph" else "paragraph"
+    tokenizer, sizes = _measure(tokenizer, corpus, rules, paragraph_markers, unit)
 
     fields = stock_config.to_dict()
     for key in ("model_type", "architectures", "auto_map", "_name_or_path", "transformers_version"):
@@ -83,13 +101,16 @@ def convert(
     pairs = rotary_size(stock_config) // 2
     each = max(1, pairs // 8)
     if mode == "axial":
-        fields.update(rotary_split=[each, each, pairs - 2 * each], conversion_unit_tokens=list(unit_tokens))
+        fields.update(rotary_split=[each, each, pairs - 2 * each], conversion_unit_tokens=[*sizes.values()])
+    if mode == "extend":
+        fields["far_unit_tokens"] = round(sizes[unit]) if far_unit == "block" else sizes[unit]
+        tokenizer.model_max_length = max(tokenizer.model_max_length, mode_fields["max_position_embeddings"])
+    else:
+        fields["mean_paragraph_tokens"] = sizes["paragraph"]
     config = converted_class.config_class(
-        **fields,
+        **fields | mode_fields,
         conversion=mode,
-        rotary_layout="axial" if mode == "axial" else "mixed",
         paragraph_source=paragraph_source,
-        mean_paragraph_tokens=unit_tokens[0],
         source_metadata=_source_metadata(name, revision),
     )
 
@@ -124,10 +145,44 @@ def _converted_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     return model_class(config.model_type)
 
 
+def _extension_fields(
+    config: PreTrainedConfig, length: int | None, far_unit: FarUnit, trained: int | None
+) -> Record:
+    check_among("far_unit", far_unit, get_args(FarUnit))
+    stated = config.max_position_embeddings
+    trained = stated if trained is None else trained
+    if not isinstance(trained, int) or not 4 <= trained <= stated:
+        raise ValueError(f"trained_length is {trained!r}. Give a whole number of tokens, from 4 to {stated}.")
+    length = 4 * trained if length is None else length
+    if not isinstance(length, int) or length <= trained:
+        raise ValueError(
+            f"length is {length!r}, and the model already reads {trained:,} tokens. Give a larger whole "
+            "number, or give trained_length if it was trained on fewer."
+        )
+    if (widest := max(window or 0 for window in sliding_windows(config))) > trained:
+        raise ValueError(
+            f"The model's sliding window of {widest:,} tokens is longer than its trained length of "
+            f"{trained:,}, and such layers stay as they are. Lower sliding_window in its config."
+        )
+    return {
+        "rotary_layout": "flat",
+        "max_position_embeddings": length,
+        "trained_length": trained,
+        "far_unit": far_unit,
+        "near_window": min(NEAR_WINDOW, trained // 4),
+        "fast_pairs": rotary_size(config) // 4,
+        "far_logit_scale": 1.1,
+    }
+
+
 def _measure(
-    tokenizer: TokenizerSource, corpus: "Source | None", rules: Rules | None, markers: list[str] | None
-) -> tuple[HRopeTokenizer, tuple[float, float]]:
-    """The wrapped tokenizer, and the mean tokens in a paragraph and in a sentence."""
+    tokenizer: TokenizerSource,
+    corpus: "Source | None",
+    rules: Rules | None,
+    markers: list[str] | None,
+    needed: str,
+) -> tuple[HRopeTokenizer, dict[str, float]]:
+    """The wrapped tokenizer, and the mean tokens in each unit. The corpus must have the `needed` one."""
     if corpus is None:
         rules = rules or getattr(tokenizer, "rules", "prose")
         return HRopeTokenizer.wrap(tokenizer, rules, paragraph_markers=markers), DEFAULT_UNIT_TOKENS
@@ -141,12 +196,13 @@ def _measure(
     rules = rules or default_rules(documents, markers or ())
     tokenizer = HRopeTokenizer.wrap(tokenizer, rules, paragraph_markers=markers)
     density = data.measure_density(data.iter_windows(documents, tokenizer, CONTEXT))
-    if not math.isfinite(density.mean_paragraph_tokens):
+    sizes = {"paragraph": density.mean_paragraph_tokens, "sentence": density.mean_sentence_tokens}
+    if not math.isfinite(sizes[needed]):
         raise ValueError(
-            f"The corpus has no paragraph boundary under the rules {rules_of(tokenizer)!r}. "
+            f"The corpus has no {needed} boundary under the rules {rules_of(tokenizer)!r}. "
             f"{how_to_divide(tokenizer)}."
         )
-    return tokenizer, (density.mean_paragraph_tokens, density.mean_sentence_tokens)
+    return tokenizer, sizes
 
 
 def _source_metadata(name: str, revision: str | None) -> Record:

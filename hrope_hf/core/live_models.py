@@ -89,6 +89,11 @@ def context_limit(config: PreTrainedConfig) -> int | None:
     return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
 
 
+def trained_limit(config: PreTrainedConfig) -> int | None:
+    """The most tokens that the model was trained on: for an extended model, its source's."""
+    return config.trained_length if getattr(config, "is_extended", False) else context_limit(config)
+
+
 def is_causal(model: PreTrainedModel) -> bool:
     """Whether a later token leaves earlier states alone. Asking the model beats trusting its class."""
     if getattr(model.config, "is_encoder_decoder", False) or model.main_input_name != "input_ids":

@@ -13,6 +13,7 @@ from transformers.utils import ModelOutput, logging
 from .binding import IDS_REQUIRED_MESSAGE, UNBOUND_MESSAGE, SegmenterTables
 from .configuration_hrope import HRopeConfig, check_choice
 from .coordinates import Chunk, Shift, Trace, compute_coordinates, find_falls
+from .extension import Extension
 from .inputs import (
     Step,
     check_coordinates,
@@ -28,7 +29,7 @@ from .packed_tables import PackedTables
 from .packing import keep_documents_apart
 from .rotary import HRopeRotary
 from .running import in_float64
-from .trace_cache import append_trace, cached_length, last_trace
+from .trace_cache import append_trace, cached_length, last_trace, no_trace
 from .value_checks import FallingIdsWarning, require
 
 logger = logging.get_logger(f"transformers.{__name__}")
@@ -70,8 +71,9 @@ class HRopeBackboneMixin(ModelBase):
         self.segmenter = PackedTables(config.segmenter_shape, config.segmenter_bytes)
         self._needs_structure = config.uses_structure
         self._falling_ids = FallingIdsWarning()
-        for layer in self.layers:
-            attention = getattr(layer, config._family.attention)
+        attentions = [getattr(layer, config._family.attention) for layer in self.layers]
+        self._extension = Extension(config, attentions) if config.is_extended else None
+        for attention in attentions:
             attention.register_forward_pre_hook(_use_rotation, with_kwargs=True)
             if self.rotary_emb.momenta_bias is not None and hasattr(attention, "_kernel_funcs"):
                 attention._kernel_funcs = _WithoutRotaryKernel(attention._kernel_funcs)
@@ -145,6 +147,13 @@ class HRopeBackboneMixin(ModelBase):
                 self.config, like, position_ids, attention_mask, caching
             )
             use_cache = use_cache if still else False
+        if self._extension is not None:
+            seen = None if trace is None else trace.seen
+            wants_weights = kwargs.get("output_attentions") or self.config.output_attentions
+            kwargs["hrope_attention"], offsets = self._extension.prepare(
+                self.config, self.rotary_emb.matrix(), coordinates.to(like.device), seen, cache, wants_weights
+            )
+            trace = (trace or no_trace(tokens))._replace(far_offset=offsets)
 
         outputs = super().forward(
             input_ids=input_ids,
@@ -158,9 +167,8 @@ class HRopeBackboneMixin(ModelBase):
             **kwargs,
         )
         if outputs.cache is not None and self._needs_structure:
-            append_trace(
-                outputs.cache, self.config.num_hidden_layers, trace, tokens, has_states, shift is not None
-            )
+            trace = trace or no_trace(tokens)
+            append_trace(outputs.cache, self.config.num_hidden_layers, trace, has_states, shift is not None)
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return outputs if as_dict else outputs.to_tuple()
 

@@ -25,12 +25,14 @@ else:
 FORMAT_VERSION = 2  # the second may hold the segmenter's tables packed, and paragraph markers
 
 Indexing = Literal["running", "nested"]
-Conversion = Literal["axial", "exact"]
+Conversion = Literal["axial", "exact", "extend"]
+FarUnit = Literal["sentence", "paragraph", "block"]
 CHOICES: dict[str, tuple[str | None, ...]] = {
     "rotary_layout": tuple(LAYOUTS),
     "paragraph_source": tuple(SOURCES),
     "indexing": get_args(Indexing),
     "conversion": (None, *get_args(Conversion)),
+    "far_unit": get_args(FarUnit),
 }
 POSITIVE_FIELDS = (
     "paragraph_base",
@@ -38,6 +40,7 @@ POSITIVE_FIELDS = (
     "paragraph_top_frequency",
     "sentence_top_frequency",
     "token_top_frequency",
+    "far_logit_scale",
 )
 
 
@@ -82,6 +85,12 @@ class HRopeConfigMixin(ConfigBase):
     learned_scales: list[float | int] | tuple[float | int, ...] = (1.0, 0.25, 0.01)
     conversion: "Conversion | None" = None
     conversion_unit_tokens: list[float | int] | tuple[float | int, ...] | None = None
+    trained_length: int | None = None
+    far_unit: "FarUnit" = "sentence"
+    far_unit_tokens: float | int | None = None
+    near_window: int = 512
+    fast_pairs: int = 0
+    far_logit_scale: float | int = 1.0
     source_metadata: dict | None = None
     rules: str | None = None
     paragraph_markers: list[str] | None = None
@@ -152,17 +161,33 @@ class HRopeConfigMixin(ConfigBase):
         return PARAGRAPH_ROW in LAYOUTS[self.rotary_layout].rows
 
     @property
-    def uses_structure(self) -> bool:
-        """Whether paragraphs or sentences turn any pair."""
+    def has_structure_rows(self) -> bool:
+        """Whether paragraphs or sentences turn any pair through M."""
         return self.has_paragraph_channel or SENTENCE_ROW in LAYOUTS[self.rotary_layout].rows
+
+    @property
+    def is_extended(self) -> bool:
+        return self.conversion == "extend"
+
+    @property
+    def uses_structure(self) -> bool:
+        """Whether the model needs paragraph and sentence ids."""
+        return self.has_structure_rows or self.is_extended
 
     @property
     def variant_name(self) -> str:
         """The variant's name. Controls of a learned M are `rand_mixed` and `period_mixed`."""
+        if self.is_extended:
+            return f"extend_{self.far_unit}"
         return name_variant(self.rotary_layout, self.paragraph_source)
 
     @property
     def variant_description(self) -> str:
+        if self.is_extended:
+            return (
+                f"Up to {self.trained_length:,} tokens it is its source. From there to "
+                f"{self.max_position_embeddings:,}, it scores far keys by {self.far_unit}s."
+            )
         return describe_variant(self.rotary_layout, self.paragraph_source)
 
     def check(self) -> None:
@@ -187,6 +212,25 @@ class HRopeConfigMixin(ConfigBase):
         if self.conversion == "axial" and len(self.conversion_unit_tokens or ()) != 2:
             raise ValueError("conversion='axial' needs conversion_unit_tokens. Use hrope_hf.convert.")
         self._check_rotary()
+        if self.is_extended:
+            self._check_extension()
+
+    def _check_extension(self) -> None:
+        if (self.rotary_layout, self.paragraph_source) != ("flat", "text"):
+            raise ValueError(
+                "An extended model keeps its source's RoPE, so it has no other layout and no paragraph "
+                'control. Its control is far_unit="block".'
+            )
+        trained, length = self.trained_length or 0, self.max_position_embeddings
+        if not 0 < self.near_window < trained < length:
+            raise ValueError(
+                f"An extended model needs 0 < near_window ({self.near_window}) < trained_length ({trained}) "
+                f"< max_position_embeddings ({length}). Use hrope_hf.convert."
+            )
+        if not 1 <= (self.far_unit_tokens or 0) < math.inf:
+            raise ValueError(f"far_unit_tokens must be at least 1, not {self.far_unit_tokens}.")
+        if not 0 <= self.fast_pairs < self.rotary_pairs:
+            raise ValueError(f"fast_pairs must be from 0 to {self.rotary_pairs - 1}, not {self.fast_pairs}.")
 
     def _check_rotary(self) -> None:
         if self.num_attention_heads % getattr(self, "num_key_value_heads", 1):
@@ -208,7 +252,7 @@ class HRopeConfigMixin(ConfigBase):
                 f"partial_rotary_factor turns {turning} of a head's {whole} dimensions. Choose one that "
                 "turns a whole number of its pairs."
             )
-        if not self.uses_structure or self.conversion == "exact":
+        if not self.has_structure_rows or self.conversion == "exact":
             return
         if rope_type != "default" and not self.conversion:
             raise ValueError(
@@ -254,6 +298,10 @@ class HRopeConfig(HRopeConfigMixin, LlamaConfig):
             tokens than paragraphs, so an equal step would scramble the token row.
         conversion, conversion_unit_tokens: Set by `convert`: its mode, and the mean tokens in a paragraph
             and in a sentence by which it scaled the source's frequencies.
+        trained_length, far_unit, far_unit_tokens: Set by `convert(mode="extend")`: the source's length, the
+            unit by which far keys are placed, and its mean tokens.
+        near_window, fast_pairs, far_logit_scale: Likewise: the distance from which a key is far, the pairs
+            that follow tokens even then, and the factor on the logits of queries past the trained length.
         source_metadata: Set by `convert`: the source's `base_model` name, licence and licence files.
         rules, paragraph_markers, require_ids, segmenter_shape, segmenter_bytes: Set by `bind_tokenizer`.
         format_version: The checkpoint format. A newer one than this code knows is refused.

@@ -32,6 +32,7 @@ class Trace(NamedTuple):
     control: Tensor  # the control's paragraph
     paragraph_origin: Tensor  # `sentence` at the start of the paragraph
     sentence_origin: Tensor  # `seen` at the start of the sentence
+    far_offset: Tensor  # an extended model's: the token's place as a far key, less its position
 
     @property
     def units(self) -> Tensor:
@@ -146,7 +147,8 @@ def compute_coordinates(
         sentence_origin = carry(seen, new_sentence, before.sentence_origin)
         columns[1:] = sentence - paragraph_origin, seen - sentence_origin
 
-    trace = Trace(seen, paragraph, sentence, states, memory, control, paragraph_origin, sentence_origin)
+    origins = paragraph_origin, sentence_origin
+    trace = Trace(seen, paragraph, sentence, states, memory, control, *origins, far_offset=zeros)
     return torch.stack(columns, dim=-1), trace
 
 

@@ -105,9 +105,8 @@ class HRopeGenerationMixin(ModelBase):
         if paragraph_ids is not None and sentence_ids is not None:
             start = int(cached_length(cache))
             if start < paragraph_ids.shape[1]:
-                step = Step(
-                    step.real, *(ids[:, start : start + length] for ids in (paragraph_ids, sentence_ids))
-                )
+                new = slice(start, start + length)
+                step = Step(step.real, paragraph_ids[:, new], sentence_ids[:, new])
         if coordinate_shift is not None:
             step = step._replace(shift=coordinate_shift.columns(cached_length(cache), length))
         if getattr(cache, "is_compileable", False) and self.config.uses_structure:

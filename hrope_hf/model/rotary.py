@@ -36,7 +36,7 @@ def initial_momenta(config: HRopeConfig) -> torch.Tensor:
     """M [3, pairs] as the config defines it, before any training."""
     momenta = torch.zeros(3, config.rotary_pairs, dtype=torch.float32, device="cpu")
     split = list(config.rotary_split or ())
-    if not config.uses_structure or config.conversion == "exact":
+    if not config.has_structure_rows or config.conversion == "exact":
         momenta[TOKEN_ROW] = _stock_rope(config)[0]
     elif config.conversion == "axial":
         # The source's pairs run from fast to slow, and keep their places.

@@ -130,20 +130,31 @@ def last_trace(cache: Cache | None, layers: int, batch: int, to_derive: bool, sh
     return trace
 
 
-def append_trace(
-    cache: Cache, layers: int, trace: Trace | None, tokens: Tensor, has_states: bool, shifted: bool
-) -> None:
-    """Record the tokens [batch, T, ...] that the decoder has just added to the cache."""
-    batch, length = tokens.shape[:2]
-    add_trace_layer(cache, layers, batch, tokens.device)
+def no_trace(tokens: Tensor) -> Trace:
+    return Trace(*[tokens.new_full(tokens.shape[:2], NO_TRACE, dtype=torch.int64)] * len(Trace._fields))
+
+
+def with_cached_offsets(cache: Cache | None, layers: int, new: Tensor, first: int | Tensor) -> Tensor:
+    """Every key's `far_offset`. If `first` is a tensor, that is for every place of a static cache."""
+    if cache is None or (isinstance(first, int) and first == 0):
+        return new
+    add_trace_layer(cache, layers, len(new), new.device)
+    layer = _trace_layer(cache, layers)
+    if layer is None or (isinstance(layer, TraceLayer) and layer.get_seq_length() != first):
+        raise ValueError(FOREIGN_CACHE)
+    cached = layer.keys[:, Trace._fields.index("far_offset"), :, 0]
+    if isinstance(first, int):
+        return torch.cat([cached[:, :first], new], dim=1)
+    return cached.index_copy(1, torch.arange(new.shape[1], device=new.device) + first, new)
+
+
+def append_trace(cache: Cache, layers: int, trace: Trace, has_states: bool, shifted: bool) -> None:
+    """Record the tokens that the decoder has just added to the cache."""
+    add_trace_layer(cache, layers, len(trace.seen), trace.seen.device)
     layer = _trace_layer(cache, layers)
     if layer is None:
         return  # The decoder didn't use this cache, as under gradient checkpointing.
-    if trace is None:
-        traces = tokens.new_full((batch, len(Trace._fields), length), NO_TRACE, dtype=torch.int64)
-    else:
-        traces = torch.stack(trace, dim=1)
-    layer.append(traces.unsqueeze(3))
+    layer.append(torch.stack(trace, dim=1).unsqueeze(3))
     layer.is_shifted = shifted
     if not has_states:
         layer.has_gaps = True

@@ -14,6 +14,11 @@ from hrope_hf.model.rotary import HRopeRotary, initial_momenta
 def fine_tuning_variants(checkpoint: StrPath) -> list[str]:
     """The variants that a study of this checkpoint takes by default."""
     config = load_hrope_config(checkpoint)
+    if config.is_extended:
+        raise ValueError(
+            f"{checkpoint} is an extended model, which has no variants to study. Fine-tune it with "
+            "`hrope train --from`, and compare checkpoints with `hrope analyze`."
+        )
     if not config.has_paragraph_channel:
         return [config.variant_name]
     pair = [f"{prefix}_{config.rotary_layout}" for prefix in ("hrope", "rand")]

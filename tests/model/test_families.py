@@ -6,53 +6,18 @@ import json
 import pytest
 import torch
 import transformers
+from families import FIELDS, stock_model
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from support import SHAPE, prose, run_python, special_ids
+from support import prose, run_python
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from hrope_hf import TrainConfig, analysis, convert, train
 from hrope_hf.model.families import FAMILIES, HEADS
 from hrope_hf.training.baselines import unconverted_source
 
 CLOSE = {"atol": 2e-4, "rtol": 0}
-EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "output_router_logits": True}
-# What sets each family apart, made large enough to show in the logits.
-FIELDS = {
-    "llama": {"tie_word_embeddings": True},
-    "mistral": {"sliding_window": 8},
-    "mixtral": {**EXPERTS, "sliding_window": 8, "router_aux_loss_coef": 0.5},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-    "qwen3": {"head_dim": 32},
-    "qwen3_moe": {**EXPERTS, "moe_intermediate_size": 16, "router_aux_loss_coef": 0.5},
-    "gpt_neox": {"rotary_pct": 0.5},
-    "gemma2": {
-        "head_dim": 16,
-        "sliding_window": 8,
-        "query_pre_attn_scalar": 9,
-        "attn_logit_softcapping": 3.0,
-        "final_logit_softcapping": 2.0,
-    },
-    "olmo2": {},
-    # Generation from the prompts below passes this length, where the stock model drops its cache.
-    "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 8, "original_max_position_embeddings": 26},
-    "smollm3": {"no_rope_layer_interval": 2},
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.5,
-        "attention_multiplier": 0.1,
-        "logits_scaling": 2.0,
-    },
-}
-
-
-def stock_model(tokenizer, family, dtype=torch.float32):
-    torch.manual_seed(0)
-    fields = {**SHAPE, **special_ids(tokenizer), **FIELDS[family]}
-    if family == "gpt_neox":
-        del fields["num_key_value_heads"]
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields), dtype=dtype).eval()
 
 
 def woken(stock, tokenizer):

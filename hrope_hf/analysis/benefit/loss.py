@@ -12,7 +12,7 @@ from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.token_losses import cut_conversations, scored_positions, token_losses
-from hrope_hf.core.live_models import context_limit
+from hrope_hf.core.live_models import trained_limit
 from hrope_hf.core.options import check_among, checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
@@ -152,7 +152,7 @@ def measure_loss(subject: Subject, *, reach: int = 4, trained_length: int | None
 def _measure(subject: Subject, context: int, trained_length: int | None) -> LossResult:
     if trained_length is not None and (not isinstance(trained_length, int) or trained_length < 2):
         raise ValueError(f"trained_length is {trained_length!r}. Give a number of tokens, 2 or more.")
-    trained_length = trained_length or context_limit(subject.model.config)
+    trained_length = trained_length or trained_limit(subject.model.config)
     edges, sizes = _edges(context, trained_length), _ByteCounter(subject)
     cut = cut_conversations(subject, context)
 

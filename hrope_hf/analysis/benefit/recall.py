@@ -1,6 +1,7 @@
 """Recall: the loss on a run of random words that the model has already read, by how far back it was."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self, Unpack
 
@@ -13,13 +14,13 @@ from hrope_hf.analysis.subject.sampling import Window
 from hrope_hf.analysis.subject.settings import Options
 from hrope_hf.analysis.subject.subject import Subject, open_subject
 from hrope_hf.analysis.subject.token_losses import token_losses
-from hrope_hf.core.live_models import context_limit
+from hrope_hf.core.live_models import trained_limit
 from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.types import Checkpoint
 from hrope_hf.data.sources import Source
 from hrope_hf.results.effects import SiteSums
 from hrope_hf.results.estimates import Estimate
-from hrope_hf.results.pairs import Arrays
+from hrope_hf.results.pairs import Arrays, document_key
 
 from .loss_sums import LossSums, ScoredResult, describe_loss, estimate, windows_key
 
@@ -78,24 +79,35 @@ class RecallResult(ScoredResult):
 
 
 @checks_keywords
-def recall(checkpoint: Checkpoint, corpus: Source, **options: Unpack[Options]) -> RecallResult:
+def recall(
+    checkpoint: Checkpoint,
+    corpus: Source,
+    *,
+    distances: Sequence[int] | None = None,
+    **options: Unpack[Options],
+) -> RecallResult:
     """Whether a causal model can still copy far text. `context` may exceed a rotary or ALiBi model's length.
 
     Each window ends in a run of random words that also stands earlier in it, with one pass for each distance.
+
+    Args:
+        distances: Tokens from the run to its repeat. By default they double from 32, as far as they fit.
     """
     with open_subject(checkpoint, corpus, needs="head", past_limit=True, **options) as subject:
-        return measure_recall(subject)
+        return measure_recall(subject, distances=distances)
 
 
 @register_analysis("recall", needs="head")
-def measure_recall(subject: Subject, *, reach: int = 1) -> RecallResult:
+def measure_recall(
+    subject: Subject, *, reach: int = 1, distances: Sequence[int] | None = None
+) -> RecallResult:
     """Loss on repeated words by distance, in windows of `reach` contexts."""
     context = subject.reach(reach)
     subject.require_length(context)
-    distances, scored = _distances(context), np.arange(CUE, RUN)
+    gaps, scored = _distances(context, distances), np.arange(CUE, RUN)
 
     def measure(index: int, totals: Arrays) -> Arrays:
-        record = {name: np.zeros((len(distances), 2)) for name in ("nats", "tokens")}
+        record = {name: np.zeros((len(gaps), 2)) for name in ("nats", "tokens")}
         document, generator = subject.documents[index], np.random.default_rng(subject.seed_of(index))
         words = sorted(set(_WORD.findall(document["text"])))
         windows = subject.windows(index, context) if len(words) >= RUN else []
@@ -103,7 +115,7 @@ def measure_recall(subject: Subject, *, reach: int = 1) -> RecallResult:
             text = "".join(f" {words[at]}" for at in generator.choice(len(words), RUN, replace=False))
             run = subject.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][:RUN]
             last = len(window.input_ids) - RUN
-            for row, distance in enumerate(distances):
+            for row, distance in enumerate(gaps):
                 if last - distance >= MARGIN:
                     starts = np.array([last - distance, last])
                     inputs = subject.inputs(_plant(subject, window, run, starts, has_own_structure(document)))
@@ -112,24 +124,36 @@ def measure_recall(subject: Subject, *, reach: int = 1) -> RecallResult:
                     record["tokens"][row] += len(scored)
         return record | {"windows": windows_key(windows)}
 
-    sums = LossSums.of(subject.sweep(f"recall-{context}", measure))
+    sums = LossSums.of(subject.sweep(f"recall-{context}-{document_key(gaps)}", measure))
     if not sums.tokens.any():
         raise NotApplicable(
-            f"Recall needs a window of {distances[0] + RUN + MARGIN} tokens, in a document with {RUN} "
+            f"Recall needs a window of {gaps[0] + RUN + MARGIN} tokens, in a document with {RUN} "
             "different words. Use longer texts or a longer context."
         )
     return RecallResult(
         context=context,
-        trained_length=context_limit(subject.model.config),
-        distances=distances,
+        trained_length=trained_limit(subject.model.config),
+        distances=gaps,
         draws=subject.settings.draws,
         seed=subject.settings.seed,
     ).from_sums([sums])
 
 
-def _distances(context: int) -> tuple[int, ...]:
-    """Doubling from two runs, and then the farthest that a window holds."""
-    farthest = max(context - RUN - MARGIN, RUN)
+def farthest_distance(context: int) -> int:
+    return max(context - RUN - MARGIN, RUN)
+
+
+def _distances(context: int, given: Sequence[int] | None) -> tuple[int, ...]:
+    """By default doubling from two runs, and then the farthest that a window holds."""
+    farthest = farthest_distance(context)
+    if given is not None:
+        is_list = isinstance(given, list | tuple | range) and len(given) > 0
+        if not is_list or not all(isinstance(one, int) and RUN <= one <= farthest for one in given):
+            raise ValueError(
+                f"distances is {given!r}. A context of {context} holds a list of whole numbers from {RUN} "
+                f"to {farthest}."
+            )
+        return tuple(sorted(set(given)))
     doubling = (2 * RUN << power for power in range(context.bit_length()))
     return (*(distance for distance in doubling if 1.25 * distance < farthest), farthest)
 

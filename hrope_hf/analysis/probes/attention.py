@@ -55,6 +55,7 @@ class AttentionProbe:
         self._modules = _attention_modules(backbone)
         homes = {type(module).__module__.rpartition(".")[0] for module in self._modules}
         self.is_known = bool(homes) and homes <= {f"transformers.models.{name}" for name in KNOWN_FAMILIES}
+        self._is_extended = getattr(backbone.config, "is_extended", False)
         for number, layer in enumerate(find_layers(backbone)):
             cleanup.enter_context(layer.register_forward_pre_hook(partial(_enter_layer, number)))
         if causal and _can_switch(backbone):
@@ -69,12 +70,19 @@ class AttentionProbe:
         """Whether a token's attention is known to depend on nothing else that its pass holds."""
         # Some rotary encodings stretch with the length of the pass.
         rope = str(getattr(self.backbone.config, "rope_parameters", None))
-        return self.is_known and not self.is_eager and "dynamic" not in rope and "longrope" not in rope
+        stretches = "dynamic" in rope or "longrope" in rope or self._is_extended
+        return self.is_known and not self.is_eager and not stretches
 
     def __call__(
         self, observers: Sequence[Observer] = (), packing: Packing | None = None, /, **inputs: Any
     ) -> torch.Tensor:
         """The mean over layers and heads, [batch, queries, keys]. Each observer sees every `Block`."""
+        config = self.backbone.config
+        if self._is_extended and (_length(inputs) or 0) > config.trained_length:
+            raise NotApplicable(
+                f"The attention of an extended model ({config.variant_name}) can be read only up to its "
+                f"trained length. Use at most {config.trained_length} tokens."
+            )
         self.check(**inputs)
         mean, _ = self._run(observers, inputs, packing)
         if mean is None:

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar, Unpack
 import numpy as np
 import torch
 from datasets import Dataset
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hrope_hf.analysis.errors import NotApplicable, no_coordinates
 from hrope_hf.core.checkpoints import open_model, open_tokenizer
@@ -24,6 +24,7 @@ from hrope_hf.core.live_models import (
     input_device,
     is_causal,
     model_hash,
+    trained_limit,
 )
 from hrope_hf.core.options import recorded_fields
 from hrope_hf.core.processes import processes
@@ -323,7 +324,7 @@ def open_subject(
     model = open_model(checkpoint, device=settings.device, dtype=settings.dtype, **hub)
     subject = Subject(
         model=model,
-        context=_choose_context(settings.context, context_limit(model.config), past_limit),
+        context=_choose_context(settings.context, model.config, past_limit),
         source_tokenizer=open_tokenizer(settings.tokenizer, checkpoint, model, **hub),
         documents=documents,
         source=public_name(corpus) if isinstance(corpus, str | os.PathLike) else None,
@@ -339,12 +340,14 @@ def open_subject(
         yield subject
 
 
-def _choose_context(context: int | None, limit: int | None, past_limit: bool) -> int:
+def _choose_context(context: int | None, config: PreTrainedConfig, past_limit: bool) -> int:
+    limit = trained_limit(config)
     if context is None:
         return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
     if limit and context > limit and not past_limit:
+        whose = "model's" if limit == context_limit(config) else "extended model's trained length of"
         raise ValueError(
-            f"The context of {context} tokens is longer than the model's {limit}. Lower it. Loss and recall "
+            f"The context of {context} tokens is longer than the {whose} {limit}. Lower it. Loss and recall "
             "read further with their option `reach`."
         )
     return context

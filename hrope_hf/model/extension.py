@@ -1,0 +1,140 @@
+"""What `convert(mode="extend")` adds to a decoder: each token's far position, and the layers that use it."""
+
+import copy
+import sys
+import warnings
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, Cache, PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils.generic import is_flash_attention_requested
+
+from .configuration_hrope import HRopeConfig
+from .far_attention import Attention, FarPass, Turn, attend
+from .trace_cache import cached_length, with_cached_offsets
+from .value_checks import is_readable
+from .variants import PARAGRAPH_ROW, SENTENCE_ROW, TOKEN_ROW
+
+BACKEND = "hrope_extended"
+
+
+def _dispatch(*args: Any, hrope_attention: Attention, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    return hrope_attention(*args, **kwargs)
+
+
+AttentionInterface.register(BACKEND, _dispatch)
+
+
+def sliding_windows(config: PreTrainedConfig) -> list[int | None]:
+    """Each layer's window, or None where it sees the whole text."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+    return [None if kind == "full_attention" else window for kind in kinds]
+
+
+def far_positions(config: HRopeConfig, coordinates: Tensor, positions: Tensor) -> Tensor:
+    """Where the slow pairs place each token as a far key: int64 [batch, T], in tokens.
+
+    A text of the model's whole length, in units of the mean size, spans half of the trained length. Short
+    units would run past the trained distances, so a token's place is also capped by its own position.
+    """
+    trained, length, size = config.trained_length, config.max_position_embeddings, config.far_unit_tokens
+    assert trained is not None and size is not None
+    if config.far_unit == "block":
+        units = positions // round(size)
+    else:
+        units = coordinates[..., PARAGRAPH_ROW if config.far_unit == "paragraph" else SENTENCE_ROW]
+    # In integers, so that every device gives the same places.
+    by_units = (units * round(size * trained)).long() // (2 * length)
+    cap = positions.clamp(max=length) * (trained - config.near_window) // length
+    return torch.minimum(by_units, cap)
+
+
+class Extension:
+    """Routes the layers that see the whole text, and have RoPE, through `far_attention` when it is due."""
+
+    def __init__(self, config: HRopeConfig, attentions: list[nn.Module]) -> None:
+        self.eager = sys.modules[type(attentions[0]).__module__].eager_attention_forward
+        # The model's own config keeps the user's backend, which makes the masks and serves short texts.
+        routed = copy.copy(config)
+        routed._attn_implementation = BACKEND
+        self.has_layers = False
+        for attention, window in zip(attentions, sliding_windows(config), strict=True):
+            if window is None and getattr(attention, "use_rope", True):
+                attention.config, self.has_layers = routed, True
+
+    def prepare(
+        self,
+        config: HRopeConfig,
+        momenta: Tensor,
+        coordinates: Tensor,
+        seen: Tensor | None,
+        cache: Cache | None,
+        wants_weights: bool,
+    ) -> tuple[Attention, Tensor]:
+        """This pass's attention function, and its tokens' far positions less their own, for the cache.
+
+        Args:
+            seen: The real tokens of each document so far, where the coordinates aren't the caller's.
+        """
+        positions = coordinates[..., TOKEN_ROW].long() if seen is None else seen - 1
+        offsets = far_positions(config, coordinates, positions) - positions
+        backend, count, trained = config._attn_implementation, positions.shape[1], config.trained_length
+        assert trained is not None
+        stock = ALL_ATTENTION_FUNCTIONS.get_interface(backend, self.eager)
+        first = cached_length(cache)
+        # A prompt can afford to wait for the device, and a decoding step can't.
+        may_read = is_readable(positions) and (count > 1 or positions.is_cpu)
+        if isinstance(first, Tensor):
+            # The copy is needed because the first layer moves a static cache's length on in place.
+            first = int(first) if may_read else first.clone().to(positions.device)
+        keys = first + count if isinstance(first, int) or cache is None else cache.get_max_length()
+        is_long = self.has_layers and keys > trained
+        # The others' masks aren't tensors, and flash attention would look for its kernel under BACKEND.
+        if backend not in ("sdpa", "eager") and (is_long or is_flash_attention_requested(config)):
+            raise ValueError(
+                f"An extended model doesn't support {backend!r} attention. "
+                'Load it with attn_implementation="sdpa" or "eager".'
+            )
+        if not is_long:
+            return stock, offsets
+
+        is_past = (positions >= trained) & (torch.arange(count, device=positions.device) + first >= trained)
+        some_past, all_past = max(0, trained - first) if isinstance(first, int) else 0, count
+        if may_read:
+            if not is_past.any():
+                return stock, offsets
+            some_past = int(is_past.any(0).int().argmax())
+            if count > 1:
+                all_past = count - int(is_past.all(0).flip(0).cumprod(0).sum())
+        if keys > config.max_position_embeddings and is_readable(positions) and isinstance(first, int):
+            _warn_past_length(config, positions)
+        if wants_weights:
+            raise ValueError(f"An extended model gives no attention weights past {trained:,} tokens.")
+
+        # At the window's edge, a key in units of the mean size is as far by either score.
+        lead = config.near_window - config.near_window * trained // (2 * config.max_position_embeddings)
+        turn = partial(_turn, momenta[TOKEN_ROW].to(positions.device), config.fast_pairs)
+        of_keys = with_cached_offsets(cache, config.num_hidden_layers, offsets, first)
+        settings = config.near_window, config.far_logit_scale
+        far = FarPass(turn(offsets + lead), turn(of_keys), is_past, first, *settings, some_past, all_past)
+        return partial(attend, stock, far), offsets
+
+
+def _turn(frequencies: Tensor, fast_pairs: int, offsets: Tensor) -> Turn:
+    angles = offsets[:, None, :, None] * frequencies[fast_pairs:]
+    return Turn(angles.cos(), angles.sin(), len(frequencies))
+
+
+def _warn_past_length(config: HRopeConfig, positions: Tensor) -> None:
+    length = config.max_position_embeddings
+    if positions.max() >= length:
+        warnings.warn(
+            f"This model was extended to {length:,} tokens, and the text is longer, so it can't tell the "
+            "order of the far text beyond that. Shorten the text, or convert the source again with a larger "
+            "`length`.",
+            stacklevel=2,
+        )

@@ -1,0 +1,217 @@
+"""Attention past the trained length: near keys are scored by tokens, and far keys by larger units.
+
+Queries and keys arrive with the stock rotation, which is also what the cache holds. For a far pair, their
+slow rotary pairs are turned on by the difference between a token's far position and its own.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+from transformers.integrations.sdpa_attention import repeat_kv
+
+Attention = Callable[..., tuple[Tensor, Tensor | None]]
+
+BLOCK = 256  # queries at a time
+EXTRA = 8  # dimensions added to a head for the fused kernels, which want a multiple of eight
+DIGITS = 3  # of those, the ones that carry a float32 sum through half precision
+
+
+class Turn(NamedTuple):
+    """A further rotation of the last rotary pairs."""
+
+    cos: Tensor  # [batch, 1, T, slow pairs]
+    sin: Tensor
+    pairs: int  # fast and slow
+
+    def rows(self, part: slice) -> "Turn":
+        return Turn(self.cos[:, :, part], self.sin[:, :, part], self.pairs)
+
+    def _halves(self) -> tuple[slice, slice]:
+        fast = self.pairs - self.cos.shape[-1]
+        return slice(fast, self.pairs), slice(self.pairs + fast, 2 * self.pairs)
+
+    def slow(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The two halves of the slow pairs of `states` [batch, heads, T, head], turned."""
+        x, y = (states[..., half].contiguous() for half in self._halves())
+        cos, sin = self.cos.to(x), self.sin.to(x)
+        return torch.addcmul(x * cos, y, sin, value=-1), torch.addcmul(y * cos, x, sin)
+
+    def with_slow(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        first, second = self._halves()
+        pieces = states[..., : first.start], x, states[..., first.stop : second.start], y
+        return torch.cat([*pieces, states[..., second.stop :]], dim=-1)
+
+    def apply(self, states: Tensor) -> Tensor:
+        return self.with_slow(states, *self.slow(states))
+
+
+class FarPass(NamedTuple):
+    """What all the layers of one forward pass share."""
+
+    queries: Turn
+    keys: Turn
+    is_past: Tensor  # bool [batch, queries]: at or after the trained length
+    first: int | Tensor  # the first query's place among the keys
+    window: int
+    logit_scale: float
+    some_past: int  # no query before this one is past
+    all_past: int  # every query from this one on is
+
+    def places(self, rows: slice) -> Tensor:
+        return torch.arange(rows.start, rows.stop, device=self.is_past.device) + self.first
+
+    def reach(self, rows: slice) -> int:
+        """The number of keys that these queries may see."""
+        return self.first + rows.stop if isinstance(self.first, int) else self.keys.cos.shape[2]
+
+
+def attend(
+    stock: Attention,
+    far: FarPass,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    **kwargs: float | None,
+) -> tuple[Tensor, None]:
+    """An attention function for transformers: [batch, queries, heads, head]. `stock` serves early queries."""
+    count, outputs = query.shape[2], []
+    if far.some_past:
+        seen = far.reach(slice(far.some_past))
+        early = query[:, :, : far.some_past], key[:, :, :seen], value[:, :, :seen]
+        early_mask = None if mask is None else mask[:, :, : far.some_past, :seen]
+        outputs.append(stock(module, *early, early_mask, **kwargs)[0])
+
+    # Under autocast, only the values come in the working precision.
+    seen = far.keys.cos.shape[2]
+    query, key, value = query.to(value.dtype), key[:, :, :seen].to(value.dtype), value[:, :, :seen]
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    softcap, drop = kwargs.get("softcap"), kwargs.get("dropout") or 0.0
+    fused_from = count if softcap or drop else far.all_past
+    stretches: list[tuple[int, int, Callable[[slice], Tensor]]] = []
+    if far.some_past < fused_from:
+        general = partial(_general, far, query, key, far.keys.slow(key), value, mask, scale, softcap, drop)
+        stretches.append((far.some_past, fused_from, general))
+    if fused_from < count:
+        widened = _widened(far.keys.apply(key), value, query.shape[1] // key.shape[1])
+        stretches.append((fused_from, count, partial(_fused, far, query, key, value, *widened, mask, scale)))
+    has_gradient = any(states.requires_grad for states in (query, key, value))
+    for start, stop, block in stretches:
+        for first in range(start, stop, BLOCK):
+            rows = slice(first, min(first + BLOCK, stop))
+            # Kept for the backward pass, the blocks' scores would add up to T × T.
+            output = checkpoint(block, rows, use_reentrant=False) if has_gradient else block(rows)
+            outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1), None
+
+
+def _general(
+    far: FarPass,
+    query: Tensor,
+    key: Tensor,
+    slow_keys: tuple[Tensor, Tensor],
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    drop: float,
+    rows: slice,
+) -> Tensor:
+    """Both scores of every pair. It serves decoding, capped logits, dropout and rows of unlike lengths."""
+    seen, turn = slice(far.reach(rows)), far.queries.rows(rows)
+    is_past = far.is_past[:, None, rows, None].to(query.device)
+    query = query[:, :, rows] * scale
+    query = torch.where(is_past, query * far.logit_scale, query)
+    slow = turn.slow(query)
+    fast = turn.with_slow(query, *[torch.zeros_like(slow[0])] * 2)
+    # One product for both, so that a decoding step reads the cache once and never copies it whole.
+    near, distant = _times(torch.cat([query, fast], dim=2), key[:, :, seen].mT).chunk(2, dim=2)
+    for part, keys in zip(slow, slow_keys, strict=True):
+        distant = distant + _times(part, keys[:, :, seen].mT)
+    distances = _distances(far, rows, seen, query.device)
+    scores = torch.where(is_past & (distances >= far.window), distant, near)
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    weights = _hide(scores, distances < 0, mask, rows, seen).softmax(-1, dtype=_exact(scores))
+    return _times(dropout(weights.to(value.dtype), drop), value[:, :, seen])
+
+
+def _fused(
+    far: FarPass,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    far_keys: Tensor,
+    far_values: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    rows: slice,
+) -> Tensor:
+    """The far keys go through torch's fused attention, with one more key that stands for all the near ones.
+
+    The kernel doesn't return its softmax's sum, by which the two parts would be joined. So that key scores
+    the near keys' log-sum-exp, and its value reports the share of attention that it got.
+    """
+    assert isinstance(far.first, int)
+    query = query[:, :, rows] * (scale * far.logit_scale)
+    near = slice(max(0, far.first + rows.start - far.window + 1), far.reach(rows))
+    distances = _distances(far, rows, near, query.device)
+    scores = _times(query, key[:, :, near].mT).to(_exact(query))
+    scores = _hide(scores, (distances < 0) | (distances >= far.window), mask, rows, near)
+    weights = scores.softmax(-1)
+    top, place = scores.max(-1, keepdim=True)
+    # Padding may see no key at all, and its sum must still fit half precision.
+    rest = (top - weights.gather(-1, place).log()).clamp(min=torch.finfo(query.dtype).min / 2)
+    digits = []
+    for _ in range(DIGITS):
+        digits.append(rest.to(query.dtype))
+        rest = rest - digits[-1]
+    far_query = pad(torch.cat([far.queries.rows(rows).apply(query), *digits], dim=-1), (0, EXTRA - DIGITS))
+
+    distant = slice(max(0, far.reach(rows) - far.window))
+    hidden = _distances(far, rows, distant, query.device) < far.window
+    bias = pad(_hide(query.new_zeros(1, 1, 1, 1), hidden, mask, rows, distant), (1, 0))
+    seen = bias.shape[-1]
+    output = scaled_dot_product_attention(
+        far_query, far_keys[:, :, :seen], far_values[:, :, :seen], attn_mask=bias, scale=1.0
+    )
+    near_output = _times(weights.to(value.dtype), value[:, :, near])
+    return torch.addcmul(output[..., :-EXTRA], output[..., -1:], near_output)
+
+
+def _widened(keys: Tensor, values: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """With the extra dimensions, and in front the key and the value that stand for the near ones."""
+    keys, values = (pad(states, (0, EXTRA, 1, 0)) for states in (keys, values))
+    keys[:, :, 0, -EXTRA:] = values[:, :, 0, -1] = 1
+    return repeat_kv(keys, groups), repeat_kv(values, groups)
+
+
+def _times(rows: Tensor, shared: Tensor) -> Tensor:
+    """[batch, heads, m, k] @ [batch, key heads, k, n], with no copy of `shared` for each head."""
+    batch, heads, count, width = rows.shape
+    return (rows.reshape(batch, shared.shape[1], -1, width) @ shared).view(batch, heads, count, -1)
+
+
+def _distances(far: FarPass, rows: slice, keys: slice, device: torch.device) -> Tensor:
+    places = torch.arange(keys.start or 0, keys.stop, dtype=torch.int32, device=device)
+    return far.places(rows).to(places)[:, None] - places
+
+
+def _hide(scores: Tensor, hidden: Tensor, mask: Tensor | None, rows: slice, keys: slice) -> Tensor:
+    """Apply `hidden`, and the stock decoder's mask, which is boolean or added."""
+    least = torch.finfo(scores.dtype).min
+    if mask is not None and mask.dtype != torch.bool:
+        scores = (scores + mask[:, :, rows, keys].to(scores.dtype)).clamp(min=least)
+    elif mask is not None:
+        hidden = hidden | ~mask[:, :, rows, keys]
+    return torch.where(hidden, least, scores)
+
+
+def _exact(like: Tensor) -> torch.dtype:
+    return torch.promote_types(like.dtype, torch.float32)

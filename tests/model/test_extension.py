@@ -1,0 +1,364 @@
+"""Extended models, against their sources and against a reference that builds both score matrices."""
+
+import copy
+import math
+
+import pytest
+import torch
+from families import FIELDS, stock_model
+from peft import LoraConfig, get_peft_model
+from support import prose, run_python
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AttentionInterface, AutoModelForCausalLM, CompileConfig, DynamicCache, StaticCache
+
+from hrope_hf import convert
+from hrope_hf.model import far_attention
+
+CLOSE = {"atol": 2e-4, "rtol": 0}
+TRAINED, LENGTH, WINDOW = 32, 128, 8
+LOGITS = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+
+
+@pytest.fixture(autouse=True)
+def several_blocks(monkeypatch):
+    monkeypatch.setattr(far_attention, "BLOCK", 24)
+
+
+def source_of(tokenizer, family="llama", **changes):
+    # Without their windows these families would have no layer to extend.
+    whole = {"sliding_window": None} if family in ("mixtral", "phi3") else {}
+    router = {"output_router_logits": False} if "num_experts" in FIELDS[family] else {}
+    heads = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    # A low base, so that the slow pairs turn enough to show.
+    changes = {"max_position_embeddings": TRAINED, "rope_theta": 50.0, **heads, **whole, **router, **changes}
+    return stock_model(tokenizer, family, **changes)
+
+
+def extended(source, tokenizer, **options):
+    return convert(source, "extend", [prose(seed) for seed in range(4)], tokenizer=tokenizer, **options)[0]
+
+
+def text_of(tokenizer, count, text=None):
+    return tokenizer(text or prose(1, 30), return_tensors="pt", truncation=True, max_length=count)
+
+
+def reference(source, config, units):
+    """The source, with every score of one unpadded text worked out from unrotated queries and keys."""
+    model, places = copy.deepcopy(source), torch.arange(len(units))
+    rotary, fast = model.base_model.rotary_emb, config.fast_pairs
+    rate = TRAINED / 2 / LENGTH
+    cap = places.clamp(max=LENGTH) * (TRAINED - WINDOW) / LENGTH
+    far_place = torch.minimum(units * round(config.far_unit_tokens * TRAINED) / (2 * LENGTH), cap).floor()
+
+    def turned(states, slow_places):
+        angles = places[:, None] * rotary.inv_freq
+        angles[:, fast:] = slow_places[:, None] * rotary.inv_freq[fast:]
+        x, y, rest = states.tensor_split([angles.shape[1], 2 * angles.shape[1]], dim=-1)
+        z = torch.complex(x, y) * torch.polar(torch.full_like(angles, rotary.attention_scaling), angles)
+        return torch.cat([z.real, z.imag, rest], dim=-1)
+
+    def attention(module, query, key, value, mask, scaling, softcap=None, sliding_window=None, **unused):
+        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+        distance, is_past = places[:, None] - places, places[:, None] >= TRAINED
+        scores = query @ key.mT
+        if getattr(module, "use_rope", True):
+            scores = turned(query, places) @ turned(key, places).mT
+            if sliding_window is None:
+                far = turned(query, far_place + WINDOW * (1 - rate)) @ turned(key, far_place).mT
+                scores = torch.where(is_past & (distance >= WINDOW), far, scores)
+                scores = torch.where(is_past, scores * config.far_logit_scale, scores)
+        scores = softcap * torch.tanh(scores * scaling / softcap) if softcap else scores * scaling
+        hidden = (distance < 0) | (distance >= (sliding_window or math.inf))
+        return (scores.masked_fill(hidden, -math.inf).softmax(-1) @ value).transpose(1, 2), None
+
+    AttentionInterface.register("both_matrices", attention)
+    model.config._attn_implementation = "both_matrices"
+    rotary.register_forward_hook(lambda *given: (torch.ones_like(given[2][0]), torch.zeros_like(given[2][1])))
+    return model
+
+
+@pytest.fixture(scope="module", params=FIELDS)
+def pair(request, tokenizer):
+    source = source_of(tokenizer, request.param)
+    return source, extended(source, tokenizer)
+
+
+@pytest.fixture(scope="module")
+def source(tokenizer):
+    return source_of(tokenizer)
+
+
+@pytest.fixture(scope="module")
+def model(source, tokenizer):
+    return extended(source, tokenizer)
+
+
+@pytest.fixture(scope="module")
+def rows(tokenizer):
+    """One far past the trained length, one that crosses it in generation, and one that stays inside."""
+    return [tokenizer(prose(seed, 30)).input_ids[:count] for seed, count in enumerate((90, 28, 9))]
+
+
+def padded(tokenizer, rows, side="left"):
+    return tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt")
+
+
+@torch.no_grad()
+def test_it_is_the_source_up_to_the_trained_length_and_the_reference_after(pair, tokenizer):
+    source, model = pair
+    text = text_of(tokenizer, LENGTH)
+    short = text.input_ids[:, :TRAINED]
+    assert torch.equal(model(short).logits, source(short).logits)
+    found, plain = model(text.input_ids).logits, source(text.input_ids).logits
+    assert_close(found[:, :TRAINED], plain[:, :TRAINED], **CLOSE)
+    assert_close(found, reference(source, model.config, text.sentence_ids[0])(text.input_ids).logits, **CLOSE)
+    # Every layer of this Mistral slides.
+    assert torch.equal(found, plain) == (source.config.model_type == "mistral")
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_cached_equals_full_in_a_padded_batch(pair, tokenizer, rows, cache):
+    model, batch = pair[1], padded(tokenizer, rows)
+    cached = model.generate(**batch, cache_implementation=cache, prefill_chunk_size=40, **LOGITS)
+    for index, row in enumerate(rows):
+        whole = model(cached.sequences[index, None, -len(row) - 8 : -1]).logits[0, -8:]
+        assert_close(torch.stack(cached.logits)[:, index], whole, **CLOSE)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("unit", "text"),
+    [
+        ("paragraph", None),
+        ("block", None),
+        ("sentence", "A. " * 100 + "No! " * 100),
+        ("sentence", "the old road " * 100),
+    ],
+    ids=["paragraphs", "blocks", "short units", "one unit"],
+)
+def test_each_unit_and_its_gradient_equal_the_reference(source, tokenizer, backend, unit, text):
+    model, text = extended(source, tokenizer, far_unit=unit), text_of(tokenizer, LENGTH, text)
+    model.set_attn_implementation(backend)
+    blocks = torch.arange(LENGTH)[None] // model.config.far_unit_tokens
+    slow = reference(source, model.config, text.get(f"{unit}_ids", blocks)[0])
+    found, expected = (each(text.input_ids, labels=text.input_ids) for each in (model, slow))
+    assert_close(found.logits, expected.logits, **CLOSE)
+    gradients = [
+        torch.autograd.grad(output.loss, list(each.parameters()))
+        for output, each in ((found, model), (expected, slow))
+    ]
+    assert_close(*gradients, **CLOSE)
+
+
+@torch.no_grad()
+def test_short_units_are_capped_to_the_trained_distances(model, tokenizer):
+    tokens, ids = text_of(tokenizer, LENGTH).input_ids, torch.arange(LENGTH)[None]
+    cache = model(tokens, paragraph_ids=ids, sentence_ids=ids, use_cache=True).cache
+    places = cache.layers[-1].keys[0, -1, :, 0] + ids[0]
+    assert (places.diff() >= 0).all() and TRAINED / 2 < places[-1] <= TRAINED - WINDOW
+
+
+@torch.no_grad()
+def test_scaled_rope_is_kept(tokenizer):
+    rope = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 50.0, "original_max_position_embeddings": 16}
+    source, text = source_of(tokenizer, rope_parameters=rope), text_of(tokenizer, LENGTH)
+    model = extended(source, tokenizer)
+    slow = reference(source, model.config, text.sentence_ids[0])
+    assert_close(model(text.input_ids).logits, slow(text.input_ids).logits, **CLOSE)
+
+
+@torch.no_grad()
+def test_padding_and_packing_change_nothing(model, tokenizer, rows):
+    alone = [model(torch.tensor([row])).logits[0] for row in rows]
+    for side in ("left", "right"):
+        batch = padded(tokenizer, rows, side)
+        assert_close(model(**batch).logits[batch.attention_mask.bool()], torch.cat(alone), **CLOSE)
+    order = [1, 0, 2]
+    tokens = torch.tensor([[token for index in order for token in rows[index]]])
+    positions = torch.cat([torch.arange(len(rows[index])) for index in order])[None]
+    packed = model(tokens, position_ids=positions).logits[0]
+    assert_close(packed, torch.cat([alone[index] for index in order]), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [{"num_beams": 3}, {"num_beams": 2, "cache_implementation": "static"}, {"prompt_lookup_num_tokens": 3}],
+)
+def test_beams_and_drafts_equal_uncached_search(model, tokenizer, mode):
+    prompt, options = text_of(tokenizer, 26), {"max_new_tokens": 30}
+    expected = model.generate(**prompt, **options, num_beams=mode.get("num_beams", 1), use_cache=False)
+    assert torch.equal(model.generate(**prompt, **options, **mode), expected)
+
+
+@torch.no_grad()
+def test_explicit_coordinates_place_the_far_keys(model, tokenizer):
+    text = text_of(tokenizer, 100)
+    own = model.get_coordinates(**text)
+    assert torch.equal(model(text.input_ids, coordinates=own).logits, model(**text).logits)
+    merged = own * torch.tensor([0, 0, 1])
+    expected = model(text.input_ids, paragraph_ids=merged[..., 0], sentence_ids=merged[..., 1]).logits
+    assert (expected - model(**text).logits).abs().max() > 0.01
+    cache = DynamicCache(config=model.config)
+    parts = zip(text.input_ids.split(60, 1), merged.split(60, 1), strict=True)
+    found = [model(tokens, coordinates=part, cache=cache).logits for tokens, part in parts]
+    assert_close(torch.cat(found, 1), expected, **CLOSE)
+    first = model.generate(text.input_ids, coordinates=merged, **LOGITS).logits[0]
+    assert_close(first, expected[:, -1], **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_half_precision_errs_no_more_than_in_the_source(source, model, tokenizer, rows, dtype):
+    batch = padded(tokenizer, [rows[0], rows[0][:70]])
+    real = batch.attention_mask.bool()
+
+    def errors(each):
+        with torch.autocast("cpu", dtype):
+            mixed = each(**batch).logits
+        halves = (mixed, copy.deepcopy(each).to(dtype)(**batch).logits)
+        return torch.stack([(half - each(**batch).logits)[real].abs().mean() for half in halves])
+
+    assert (errors(model) < 1.5 * errors(source)).all()
+
+
+@torch.no_grad()
+def test_the_cache_holds_each_key_once(source, model, tokenizer):
+    tokens = text_of(tokenizer, LENGTH).input_ids
+    ours, stock = (each(tokens, use_cache=True).cache.layers for each in (model, source))
+    assert torch.equal(ours[0].keys, stock[0].keys)
+    assert [layer.keys.shape for layer in ours[:-1]] == [layer.keys.shape for layer in stock]
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        output = function(*args, **(kwargs or {}))
+        self.size = max(self.size, output.numel() if torch.is_tensor(output) else 0)
+        return output
+
+
+def test_memory_grows_in_line_with_the_length(source, tokenizer):
+    backbone, sizes = extended(source, tokenizer, length=1024).base_model, []
+    for count in (512, 1024):
+        saved = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda one, s=saved: s.append(one.numel()), id)
+        with LargestTensor() as largest, hooks:
+            backbone(torch.randint(300, (1, count)), use_cache=False)
+        sizes.append(torch.tensor([largest.size, sum(saved)]))
+    assert (sizes[1] < 2.1 * sizes[0]).all()
+
+
+@torch.no_grad()
+def test_past_its_length_it_warns_and_stays_the_reference(source, model, tokenizer):
+    text = text_of(tokenizer, LENGTH + 20)
+    with pytest.warns(UserWarning, match="extended to 128 tokens.*larger `length`"):
+        found = model(text.input_ids).logits
+    assert_close(found, reference(source, model.config, text.sentence_ids[0])(text.input_ids).logits, **CLOSE)
+
+
+def test_what_it_cannot_do_is_refused(model, tokenizer):
+    tokens, model = text_of(tokenizer, 60).input_ids, copy.deepcopy(model)
+    model.set_attn_implementation("eager")
+    assert len(model(tokens[:, :TRAINED], output_attentions=True).attentions) == 2
+    with pytest.raises(ValueError, match="no attention weights past 32"):
+        model(tokens, output_attentions=True)
+    for backend in ("flash_attention_2", "flex_attention"):
+        model.config._attn_implementation = backend
+        with pytest.raises(ValueError, match=f"{backend}.*sdpa"):
+            model(tokens)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"length": TRAINED}, "already reads 32 tokens"),
+        ({"length": 100.5}, "whole number"),
+        ({"trained_length": 64}, "from 4 to 32"),
+        ({"far_unit": "line"}, "far_unit"),
+        ({"paragraph_source": "random"}, "control is far_unit"),
+        ({"mode": "axial", "length": 64}, "belong to the mode 'extend'"),
+    ],
+)
+def test_bad_settings_name_their_cause(source, tokenizer, options, message):
+    with pytest.raises(ValueError, match=message):
+        convert(source, tokenizer=tokenizer, **{"mode": "extend", **options})
+
+
+def test_a_window_longer_than_the_trained_length_is_refused(tokenizer):
+    with pytest.raises(ValueError, match="sliding window of 64"):
+        extended(source_of(tokenizer, "mistral", sliding_window=64), tokenizer)
+
+
+def test_lora_learns_through_checkpointed_layers(model, tokenizer):
+    tokens, gradients = text_of(tokenizer, 100).input_ids, []
+    for checkpointing in (False, True):
+        torch.manual_seed(0)
+        tuned = get_peft_model(copy.deepcopy(model), LoraConfig(init_lora_weights=False)).train()
+        if checkpointing:
+            tuned.gradient_checkpointing_enable()
+        tuned(tokens, labels=tokens, use_cache=False).loss.backward()
+        gradients.append([weight.grad for weight in tuned.parameters() if weight.requires_grad])
+    assert all(gradient.any() for gradient in gradients[0])
+    assert_close(*gradients)
+
+
+def test_a_decoding_step_never_reads_the_device(model):
+    model = copy.deepcopy(model).to("meta")
+    for cache in (DynamicCache(config=model.config), StaticCache(model.config, LENGTH)):
+        for count in (60, 1, 1):
+            logits = model(torch.zeros(2, count, dtype=torch.int64, device="meta"), cache=cache).logits
+        assert logits.shape[:2] == (2, 1)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_pass_and_static_decoding_are_one_graph(model, tokenizer, rows):
+    torch.compiler.reset()
+    batch, model = padded(tokenizer, rows), copy.deepcopy(model)
+    found = torch.compile(model, fullgraph=True, backend="eager")(**batch).logits
+    real = batch.attention_mask.bool()
+    assert_close(found[real], model(**batch).logits[real], **CLOSE)
+    config = CompileConfig(fullgraph=True, backend="eager", mode=None)
+    config._compile_all_devices = True
+    compiled = model.generate(**batch, cache_implementation="static", compile_config=config, **LOGITS)
+    assert_close(compiled.logits, model.generate(**batch, **LOGITS).logits, **CLOSE)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_gpu_gives_what_the_cpu_does(model, tokenizer, rows):
+    batch = padded(tokenizer, [rows[0], rows[0][:70]])
+    expected = model.generate(**batch, **LOGITS).logits
+    found = copy.deepcopy(model).cuda().generate(**batch.to("cuda"), **LOGITS).logits
+    assert_close(found, expected, check_device=False, atol=2e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_saved_equals_live(model, tokenizer, tmp_path):
+    model.save_pretrained(tmp_path)
+    tokens = text_of(tokenizer, LENGTH).input_ids
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(tokens).logits, model(tokens).logits)
+
+
+WITHOUT_THE_PACKAGE = """
+import sys
+sys.modules["hrope_hf"] = None  # Importing it now fails.
+from transformers import pipeline
+generator = pipeline("text-generation", sys.argv[1], trust_remote_code=True)
+[answer] = generator(sys.argv[2], max_new_tokens=8, do_sample=False, return_tensors=True)
+print(answer["generated_token_ids"])
+"""
+
+
+@pytest.mark.slow
+def test_it_stands_alone_in_a_pipeline(model, tokenizer, tmp_path):
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    prompt = tokenizer.decode(text_of(tokenizer, 100).input_ids[0])
+    expected = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=8)[0].tolist()
+    printed = run_python(
+        "-c", WITHOUT_THE_PACKAGE, tmp_path, prompt, env={"HF_MODULES_CACHE": str(tmp_path / "code")}
+    )
+    assert printed.splitlines()[-1] == str(expected)
