@@ -19,7 +19,7 @@ test-slow: $(VENV)/.installed-dev
 gpu: $(VENV)/.installed-dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU.")'
 	status=0; $(BIN)/pytest -m gpu || status=1; \
-	for name in model training analysis; do \
+	for name in model training analysis extension; do \
 		$(BIN)/python benchmarks/$${name}_speed.py --device cuda || status=1; \
 	done; exit $$status
 

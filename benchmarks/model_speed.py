@@ -4,13 +4,12 @@ python benchmarks/model_speed.py --device cuda
 """
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
+from timing import Job, compare, heading
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
@@ -18,9 +17,6 @@ from hrope_hf import HRopeConfig, HRopeForCausalLM, HRopeTokenizer, load_corpus
 from hrope_hf.model.variants import VARIANTS
 from hrope_hf.training.memory import keep_freed_memory
 from hrope_hf.training.starting_point import train_bpe
-
-Job = Callable[[], object]
-LEAST_PAIRS = 4
 
 
 @dataclass(frozen=True)
@@ -70,6 +66,7 @@ class Benchmark:
         self.dtype = torch.float32 if on_cpu else torch.bfloat16
         self.sizes = SIZES[args.size or ("small" if on_cpu else "large")]
         self.documents = load_corpus("python-stdlib", max_documents=40)
+        self.compare = partial(compare, device=self.device, seconds=args.seconds)
 
     @cached_property
     def tokenizer(self) -> HRopeTokenizer:
@@ -100,31 +97,6 @@ class Benchmark:
         hrope.load_state_dict(stock.state_dict(), strict=False, assign=True)
         hrope.bind_tokenizer(self.tokenizer)
         return [stock.eval(), hrope.eval()]
-
-    def seconds(self, job: Job) -> float:
-        start = time.perf_counter()
-        job()
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
-        return time.perf_counter() - start
-
-    def compare(self, name: str, stock: Job, hrope: Job) -> None:
-        """Print the median ratio of neighbouring timings. The order alternates, so drift favours neither."""
-        for job in (stock, hrope) * 3:  # Compilation, and then the recording of CUDA graphs.
-            self.seconds(job)
-        pairs, end = [], time.perf_counter() + self.args.seconds
-        while len(pairs) < LEAST_PAIRS or time.perf_counter() < end:
-            for order in ((stock, hrope), (hrope, stock)):
-                times = {job: self.seconds(job) for job in order}
-                pairs.append((times[stock], times[hrope]))
-        low, middle, high = statistics.quantiles(
-            [ours / theirs for theirs, ours in pairs], method="inclusive"
-        )
-        typical = 1000 * statistics.median(theirs for theirs, _ in pairs)
-        print(
-            f"| {name} | {typical:,.1f} ms | {middle:.3f} | {low:.3f} to {high:.3f} | {len(pairs)} |",
-            flush=True,
-        )
 
     def runner(self, model: PreTrainedModel, compiled: bool) -> Callable:
         return (
@@ -211,7 +183,7 @@ def main() -> None:
 
     benchmark = Benchmark(args)
     print(f"`{args.variant}` on {args.device}, in {benchmark.dtype}, with {args.threads} threads.\n")
-    print("| Work | Stock | hRoPE / stock | Quartiles | Pairs |\n|---|---|---|---|---|")
+    print(heading("hRoPE"))
     for row in args.only:
         ROWS[row](benchmark)
 

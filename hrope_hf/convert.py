@@ -236,9 +236,10 @@ def _license_files(name: str, revision: str | None, linked: str) -> dict[str, st
     patterns = [*(f"*{word}*" for word in words), *filter(None, [linked])]
     folder = Path(name)
     if not folder.is_dir():
-        # Without a connection, the cache serves what it has.
+        # Without a connection, the cache serves what it has. With no file to fetch, the client would warn.
+        wanted = [*patterns, "config.json"]
         with suppress(OSError, ValueError):
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+            snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
         try:
             folder = Path(cached_file(name, "config.json", revision=revision)).parent
         except OSError:

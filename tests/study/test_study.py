@@ -41,7 +41,10 @@ def test_the_results_are_those_of_analysing_the_checkpoint_directly(study):
         assert run.results["depth"] == direct
     options["max_windows_per_document"] = 1
     [merge] = results.select("merge", model="rand_axial")
-    assert merge == analysis.fake_merge(checkpoint, study.data["notes"], **options)
+    direct = analysis.fake_merge(checkpoint, study.data["notes"], **options)
+    # A study's merges share their passes with its splits, so they round differently.
+    assert merge.sites == direct.sites
+    assert [merge.effect, *merge.interval] == pytest.approx([direct.effect, *direct.interval], abs=1e-6)
 
 
 def test_the_record_is_complete_and_has_no_local_path(study):

@@ -80,3 +80,13 @@ def test_too_little_text_is_explained(tokenizer):
     assert isinstance(found["recall"], Skipped)
     with pytest.raises(ValueError, match="no language-model head"):
         recall(model.model, TEXTS, tokenizer=tokenizer)
+
+
+def test_chosen_distances_give_the_same_figures(tokenizer):
+    model, options = tiny_model(tokenizer), {"tokenizer": tokenizer, "context": 128, **QUIET}
+    every, chosen = recall(model, TEXTS, **options), recall(model, TEXTS, distances=[108, 32], **options)
+    assert chosen.distances == (32, 108)
+    assert chosen.loss == pytest.approx(every.part(32, 108).loss)
+    for distances in ([109], [8], [], 64, [64.0]):
+        with pytest.raises(ValueError, match="whole numbers from 16 to 108"):
+            recall(model, TEXTS, distances=distances, **options)
