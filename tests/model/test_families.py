@@ -8,6 +8,7 @@ import torch
 import transformers
 from families import FIELDS, stock_model
 from peft import LoraConfig, get_peft_model
+from planted import varied_prose
 from safetensors.torch import load_file
 from support import prose, run_python
 from torch.testing import assert_close
@@ -134,7 +135,8 @@ def test_it_is_one_graph(axial, batch):
     torch.compiler.reset()
     compiled = torch.compile(axial, fullgraph=True, backend="eager")
     inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-    assert_close(compiled(**inputs).logits, axial(**inputs).logits, **CLOSE)
+    expected = axial(**inputs).logits  # A first pass installs the hooks that collect a router's logits.
+    assert_close(compiled(**inputs).logits, expected, **CLOSE)
 
 
 @pytest.mark.slow
@@ -178,10 +180,11 @@ def test_the_analyses_read_it(stock, axial, tokenizer):
     nats = torch.nn.functional.cross_entropy(axial(tokens).logits[0, :-1], tokens[0, 1:])
     assert losses["true"] == pytest.approx(nats.item(), abs=1e-4) and losses["constant"] != losses["true"]
 
+    corpus, options = [varied_prose(seed) for seed in range(12)], {**options, "draws": 50}
     silenced = analysis.well_by_frequency(axial, corpus, **options)
     assert silenced.curve == pytest.approx(analysis.compression_depth(axial, corpus, **options).curve)
     assert any(silenced.all_silenced.part.values())
-    assert analysis.fake_merge(axial, corpus, **options).documents == len(corpus)
+    assert analysis.fake_merge(axial, corpus, **options).effect
 
 
 WITHOUT_THE_PACKAGE = """

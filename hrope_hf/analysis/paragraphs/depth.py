@@ -45,7 +45,7 @@ def compression_depth(
 
     Args:
         checkpoint: A Hub name, a folder, a PEFT adapter or a live causal model, hRoPE or stock.
-        corpus: Source source that `load_corpus` takes.
+        corpus: Any source that `load_corpus` takes.
         rotate_by: The paragraph ids that the model is given: its "own" (a control's are not the text's), or
             the "text"'s.
         group_by: The paragraph ids that define k, from the same two.

@@ -99,7 +99,7 @@ def curvature(
 
     Args:
         checkpoint: A Hub name, a folder or a live model: an encoder such as BERT, or a causal model.
-        corpus: Source source that `load_corpus` takes.
+        corpus: Any source that `load_corpus` takes.
         final_norm: Take the last state after the model's final norm. By default it is taken before, so that
             every step is one layer's work. BERT has no such norm.
         untrained: Also measure a freshly initialised copy of the model, which doubles the time.

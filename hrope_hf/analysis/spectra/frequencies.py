@@ -90,7 +90,7 @@ def well_by_frequency(
 
     Args:
         checkpoint: An hRoPE model with a paragraph channel.
-        corpus: Source source that `load_corpus` takes.
+        corpus: Any source that `load_corpus` takes.
         pairs: The pairs to silence, as columns of `model.get_momenta()`. By default all that paragraphs turn.
         group_by: As in `compression_depth`.
         **options: The keywords common to all analyses; see docs/analysis.md.

@@ -95,7 +95,7 @@ def phase_sweep(
 
     Args:
         checkpoint: A Hub name, a folder or a live causal model, hRoPE or with stock rotary encoding.
-        corpus: Source source that `load_corpus` takes.
+        corpus: Any source that `load_corpus` takes.
         layers: The layers to sweep, one at a time. By default three: the first, and two spread after it.
         pairs: The rotary pairs to turn, by number or by their level's name. By default all.
         steps: The angles in a turn. They tell harmonics up to steps / 2 apart; higher ones fold onto those.

@@ -71,7 +71,7 @@ def rotary_phases(
 
     Args:
         checkpoint: A Hub name, a folder or a live causal model, hRoPE or with stock rotary encoding.
-        corpus: Source source that `load_corpus` takes.
+        corpus: Any source that `load_corpus` takes.
         weighting: How a query's alignment is averaged over its keys: by their "attention", or "uniform".
         **options: The keywords common to all analyses; see docs/analysis.md.
     """

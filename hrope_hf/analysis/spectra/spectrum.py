@@ -54,7 +54,7 @@ def spectrum(
 
     Args:
         checkpoint: A Hub name, a folder or a live model: causal or an encoder, rotary or not.
-        corpus: Source source that `load_corpus` takes.
+        corpus: Any source that `load_corpus` takes.
         max_distance: The Hann window's reach on either side of the query. It is cut down to the longest
             distance in the corpus, and the result says what it was.
         **options: The keywords common to all analyses; see docs/analysis.md.
