@@ -128,11 +128,15 @@ def convert(
         dtype=stock.dtype if dtype == "auto" else dtype,
     )
     model.generation_config = copy.deepcopy(stock.generation_config)
+    if mode == "extend" and model.generation_config.max_length == stock_config.max_position_embeddings:
+        model.generation_config.max_length = config.max_position_embeddings
     model.to(stock.device).bind_tokenizer(tokenizer)
     return model, tokenizer
 
 
 def _converted_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    if getattr(config, "is_extended", False):
+        raise ValueError("This model is already extended. For another length, convert its source again.")
     if hasattr(config, "rotary_layout"):
         raise ValueError("This is already an hRoPE checkpoint. Fine-tune it with `hrope train --from`.")
     if config.model_type not in FAMILIES:
@@ -164,7 +168,17 @@ def _extension_fields(
             f"The model's sliding window of {widest:,} tokens is longer than its trained length of "
             f"{trained:,}, and such layers stay as they are. Lower sliding_window in its config."
         )
+    if all(sliding_windows(config)):
+        warnings.warn(
+            "Every layer of this model has a sliding window, so extending changes no logit.", stacklevel=4
+        )
+    rope = dict(config.rope_parameters)
+    if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
+        rope["factor"] = (
+            stated / rope["original_max_position_embeddings"]
+        )  # or it would follow the new length
     return {
+        "rope_parameters": rope,
         "rotary_layout": "flat",
         "max_position_embeddings": length,
         "trained_length": trained,

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from support import SHAPE, prose, special_ids
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
@@ -152,3 +153,19 @@ def test_the_instruct_model_still_chats(mode):
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     assert torch.equal(model.get_coordinates(inputs["input_ids"])[..., 0], inputs["paragraph_ids"])
     assert "Paris" in tokenizer.decode(model.generate(**inputs, max_new_tokens=12, do_sample=False)[0])
+
+
+def test_licence_files_of_any_usual_name_travel(tokenizer, tmp_path):
+    names = ["LICENSE.model", "LICENSE.weights.txt", "Llama-3.1-LICENSE.txt", "NOTICE"]
+    stock_model(tokenizer).save_pretrained(tmp_path / "stock")
+    for name in [*names, "license.py"]:
+        (tmp_path / "stock" / name).write_text(name)
+    convert(tmp_path / "stock", tokenizer=tokenizer)[0].save_pretrained(tmp_path / "out")
+    assert [(tmp_path / "out" / name).read_text() for name in names] == names
+    assert not (tmp_path / "out" / "license.py").exists()
+
+
+def test_an_adapter_is_told_to_merge_first(tokenizer, tmp_path):
+    get_peft_model(stock_model(tokenizer), LoraConfig()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"PEFT adapter\. Merge it first"):
+        convert(tmp_path)

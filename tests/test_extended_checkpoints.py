@@ -69,8 +69,20 @@ def test_held_out_loss_knows_the_trained_length(folder, tokenizer):
 def test_attention_is_the_sources_inside_and_is_refused_past(folder):
     ours, stock = (analysis.compression_depth(folder / name, TEXTS, **QUIET) for name in ("long", "source"))
     assert ours.curve and ours.curve == pytest.approx(stock.curve, abs=1e-5)
-    with pytest.raises(ValueError, match="extended model's trained length of 64"):
+    with pytest.raises(analysis.NotApplicable, match="only up to its trained length"):
         analysis.compression_depth(folder / "long", TEXTS, context=LENGTH, **QUIET)
+    with pytest.raises(analysis.NotApplicable, match="extend_sentence"):
+        analysis.substitute(folder / "long", TEXTS, **QUIET)
+
+
+def test_analyze_takes_its_whole_length_for_loss_and_recall(folder, tmp_path):
+    flags = (
+        f"--context {LENGTH} --analyses loss recall --draws 50 --max-windows-per-document 1 --max-documents 2"
+    )
+    words = [folder / "long", "--data", folder / "texts.jsonl", "--out", tmp_path, *flags.split()]
+    assert main(["analyze", *map(str, words), "--options", "loss={reach: 1}"]) == 0
+    results = analysis.load_results(tmp_path).runs[0].results
+    assert (results["loss"].context, max(results["recall"].distances)) == (LENGTH, LENGTH - 20)
 
 
 def test_lm_eval_reads_the_whole_length(folder, tokenizer):

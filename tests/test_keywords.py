@@ -5,10 +5,10 @@ from importlib import import_module
 
 import pytest
 import torch
-from support import SHAPE
+from support import SHAPE, tiny_model
 from transformers import LlamaConfig, LlamaModel
 
-from hrope_hf import analysis
+from hrope_hf import HRopeConfig, analysis
 from hrope_hf.analyze import AnalyzeConfig, run_analysis
 from hrope_hf.publish import PublishConfig, publish
 
@@ -44,3 +44,14 @@ def test_mean_attention_refuses_what_the_model_would_swallow():
             input_ids=torch.ones(1, 3).long(),
             atention_mask=None,
         )
+
+
+def test_near_misses_of_config_fields_and_of_the_ids_are_refused(tokenizer):
+    with pytest.raises(ValueError, match="Did you mean 'paragraph_top_frequency'"):
+        HRopeConfig(paragraph_top_frequncy=0.3)
+    with pytest.raises(ValueError, match="Did you mean 'num_hidden_layers'"):
+        HRopeConfig.from_variant("flat", num_hiden_layers=1)
+    saved = {**HRopeConfig().to_dict(), "train_length": 5}
+    assert HRopeConfig.from_dict(saved).train_length == 5
+    with pytest.raises(ValueError, match="Did you mean 'paragraph_ids'"):
+        tiny_model(tokenizer)(torch.tensor([[5, 6]]), paragraph_starts=[0, 1])

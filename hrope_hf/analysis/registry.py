@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import TypeVar, cast, get_args
+from typing import Literal, TypeVar, cast, get_args, get_origin
 
 from hrope_hf.core.options import check_among, checks_keywords
 from hrope_hf.core.types import Fields
@@ -88,6 +88,10 @@ def check_analyses(names: Iterable[str], options: Mapping[str, Fields]) -> None:
                 f"The options of {name} are {given!r}. Give a mapping with any of: "
                 f"{', '.join(known) or 'nothing'}."
             )
+        parameters = inspect.signature(ANALYSES[name].measure).parameters
+        for option, value in given.items():
+            if get_origin(choices := parameters[option].annotation) is Literal:
+                check_among(option, value, get_args(choices))
 
 
 def least_need(names: Iterable[str]) -> Needs:

@@ -33,7 +33,6 @@ from hrope_hf.data.documents import CONVERSATION
 from hrope_hf.data.options import RuleOptions, TextOptions
 from hrope_hf.data.rule_choice import rules_of
 from hrope_hf.model.configuration_hrope import Conversion, FarUnit
-from hrope_hf.model.extension import sliding_windows
 from hrope_hf.model.tokenization_hrope import HRopeTokenizer
 from hrope_hf.model.variants import PARAGRAPH_ROW, ParagraphSource
 from hrope_hf.training.metrics import evenly_spread, mean_loss
@@ -149,8 +148,6 @@ def _print_extension(config: ConvertConfig, new: PreTrainedConfig, out: Path) ->
         f"Extended from {new.trained_length:,} to {new.max_position_embeddings:,} tokens. Far keys are "
         f"placed by {new.far_unit}s of {new.far_unit_tokens:.3g} tokens ({origin}). Saved in {out}"
     )
-    if all(sliding_windows(new)):
-        print("Every layer of this model has a sliding window, so it computes what its source does.")
 
 
 def _measure_reach(

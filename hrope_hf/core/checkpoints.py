@@ -46,6 +46,10 @@ _TASK_HEADS = {
 def load_config(
     source: StrPath, *, revision: str | None = None, trust_remote_code: bool = False
 ) -> PreTrainedConfig:
+    if Path(source, "adapter_config.json").is_file() and not Path(source, "config.json").is_file():
+        raise ValueError(
+            f"{source} is a PEFT adapter. Merge it first, with `merge_and_unload()`, and save that."
+        )
     with _explaining(source):
         return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
 

@@ -25,6 +25,7 @@ class Plan:
     hashes: Mapping[str, str | None] = field(default_factory=dict)
     # Another release may lay out its partial sums differently, or define a figure anew.
     version: str = field(default_factory=lambda: package_versions()["hrope-hf"])
+    changeable: Sequence[str] = ()  # the settings on which nothing in the folder depends yet
 
     def check_resumes(self, saved: "Plan", folder: Path) -> None:
         """Raise, and name each change, unless this is the work that `folder` was begun with."""
@@ -32,7 +33,7 @@ class Plan:
         changes = [
             f"{name} was {value!r} and is now {settings.get(name)!r}"
             for name, value in saved.settings.items()
-            if settings.get(name) != value
+            if settings.get(name) != value and name not in self.changeable
         ]
         changes += [
             f"{name} has changed"

@@ -99,7 +99,7 @@ def is_causal(model: PreTrainedModel) -> bool:
     if getattr(model.config, "is_encoder_decoder", False) or model.main_input_name != "input_ids":
         return False
     if hasattr(model, "get_coordinates"):
-        return True
+        return getattr(model.config, "is_causal", True)
     backbone = backbone_of(model)
     tokens = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]], device=input_device(model))
     with evaluating(model):

@@ -233,12 +233,13 @@ def _copies(held_out: Iterable[str], training: Iterable[str]) -> list[int]:
 
 def words_digest(text: str) -> bytes:
     """A hash of the words alone, so that rewrapped copies agree."""
-    return hashlib.sha256(b" ".join(text.encode().split())).digest()
+    return hashlib.sha256(" ".join(text.split()).encode()).digest()
 
 
 def _draw(text: str) -> float:
     """A number in [0, 1] that is the same for a text's copies."""
-    return int.from_bytes(words_digest(text)[:8]) / 2**64
+    # Words end at ASCII whitespace alone: published splits depend on that.
+    return int.from_bytes(hashlib.sha256(b" ".join(text.encode().split())).digest()[:8]) / 2**64
 
 
 def _make_splitter(source: OpenSource, wanted: str) -> Callable[[float], str]:

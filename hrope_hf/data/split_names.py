@@ -9,6 +9,7 @@ from .readers.formats import file_format, is_plain_text, unpacked_name
 
 SPLIT_NAMES = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
 _SEPARATORS = re.compile(f"[{NON_WORDS_CHARS}]+")
+_RUN_TOGETHER = re.compile(rf"({'|'.join(SPLIT_NAMES)})(?=set|data|split)")  # as in "TestData"
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _FILLERS = ("", "data", "dataset", "set", "split", "corpus", "text", "of")
 _TITLES = ("training", "testing", "evaluation")  # a manual has pages of these names
@@ -63,12 +64,15 @@ def _meant_splits(named: dict[str, str]) -> set[str]:
 def _subject(name: str) -> tuple[str, ...]:
     """What the name that gives a file its split says besides: ("wiki",) for "wiki_train_data-01.txt"."""
     part = next((folder for folder in name.split("/")[:-1] if _splits_in(folder)), _stem(name))
-    words = _SEPARATORS.split(part.lower())
-    return tuple(word for word in words if word not in SPLIT_NAMES and word not in _FILLERS)
+    return tuple(word for word in _words(part) if word not in SPLIT_NAMES and word not in _FILLERS)
 
 
 def _splits_in(part: str) -> list[str]:
-    return [SPLIT_NAMES[word] for word in _SEPARATORS.split(part.lower()) if word in SPLIT_NAMES]
+    return [SPLIT_NAMES[word] for word in _words(part) if word in SPLIT_NAMES]
+
+
+def _words(part: str) -> list[str]:
+    return _SEPARATORS.split(_RUN_TOGETHER.sub(r"\1_", part.lower()))
 
 
 def _stem(name: str) -> str:

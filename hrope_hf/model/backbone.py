@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput, logging
 from .binding import IDS_REQUIRED_MESSAGE, UNBOUND_MESSAGE, SegmenterTables
 from .configuration_hrope import HRopeConfig, check_choice
 from .coordinates import Chunk, Shift, Trace, compute_coordinates, find_falls
-from .extension import Extension
+from .extension import Extension, trace_of_coordinates
 from .inputs import (
     Step,
     check_coordinates,
@@ -148,12 +148,13 @@ class HRopeBackboneMixin(ModelBase):
             )
             use_cache = use_cache if still else False
         if self._extension is not None:
-            seen = None if trace is None else trace.seen
+            coordinates = coordinates.to(like.device)
+            trace = trace or trace_of_coordinates(self.config, coordinates, attention_mask, cache)
             wants_weights = kwargs.get("output_attentions") or self.config.output_attentions
             kwargs["hrope_attention"], offsets = self._extension.prepare(
-                self.config, self.rotary_emb.matrix(), coordinates.to(like.device), seen, cache, wants_weights
+                self.config, self.rotary_emb.matrix(), coordinates, trace.seen, cache, wants_weights
             )
-            trace = (trace or no_trace(tokens))._replace(far_offset=offsets)
+            trace = trace._replace(far_offset=offsets)
 
         outputs = super().forward(
             input_ids=input_ids,

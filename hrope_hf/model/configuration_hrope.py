@@ -11,6 +11,7 @@ from huggingface_hub.dataclasses import strict
 from transformers import LlamaConfig, PreTrainedConfig
 
 from .families import FAMILIES, HEADS, Family
+from .keywords import refuse_near_misses
 from .source_license import write_license_files
 from .variants import LAYOUTS, PARAGRAPH_ROW, SENTENCE_ROW, SOURCES, VARIANTS, describe_variant, name_variant
 from .variants import ParagraphSource as ParagraphSource
@@ -112,6 +113,9 @@ class HRopeConfigMixin(ConfigBase):
     def __post_init__(self, **kwargs: Any) -> None:
         if "variant" in kwargs:
             raise ValueError("`variant` is not a config field. Use `HRopeConfig.from_variant(name, ...)`.")
+        # A saved config, or a source's, may hold fields of its own.
+        if not (self.transformers_version or self.conversion):
+            refuse_near_misses(kwargs, list(self.__dataclass_fields__), type(self).__name__, cutoff=0.88)
         super().__post_init__(**kwargs)
         pairs = self.rotary_pairs
         if self.rotary_split is None:
@@ -185,7 +189,7 @@ class HRopeConfigMixin(ConfigBase):
     def variant_description(self) -> str:
         if self.is_extended:
             return (
-                f"Up to {self.trained_length:,} tokens it is its source. From there to "
+                f"Up to {self.trained_length:,} tokens it has ordinary RoPE. From there to "
                 f"{self.max_position_embeddings:,}, it scores far keys by {self.far_unit}s."
             )
         return describe_variant(self.rotary_layout, self.paragraph_source)

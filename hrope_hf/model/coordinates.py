@@ -74,6 +74,15 @@ class Shift(NamedTuple):
         return own + offsets
 
 
+def count_tokens(real: Tensor, positions: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+    """Where documents start, and `Trace.seen`."""
+    # A document starts at a row's first real token, and wherever packed positions return to 0.
+    counts = real.long()
+    earlier = before if real.shape[1] == 1 else before + counts.cumsum(1) - counts
+    starts = real & (positions * earlier == 0)
+    return starts, total(counts, starts, counts, before)
+
+
 def _text_structure(
     chunk: Chunk, starts: Tensor, zeros: Tensor, before: Trace, segmenter: SegmenterTables | None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -121,11 +130,7 @@ def compute_coordinates(
     zeros = torch.zeros_like(chunk.positions)
     if before is None:
         before = Trace(*[zeros[:, :1]] * len(Trace._fields))
-    # A document starts at a row's first real token, and wherever packed positions return to 0.
-    counts = real.long()
-    earlier = before.seen if real.shape[1] == 1 else before.seen + counts.cumsum(1) - counts
-    starts = real & (chunk.positions * earlier == 0)
-    seen = total(counts, starts, counts, before.seen)
+    starts, seen = count_tokens(real, chunk.positions, before.seen)
     paragraph, sentence, states = _text_structure(chunk, starts, zeros, before, segmenter)
 
     columns = [paragraph, sentence, chunk.positions]

@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import AttentionInterface, Cache, PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.generic import is_flash_attention_requested
 
 from .configuration_hrope import HRopeConfig
+from .coordinates import Trace, count_tokens
 from .far_attention import Attention, FarPass, Turn, attend
-from .trace_cache import cached_length, with_cached_offsets
+from .inputs import real_tokens
+from .trace_cache import cached_length, no_trace, with_cached
 from .value_checks import is_readable
 from .variants import PARAGRAPH_ROW, SENTENCE_ROW, TOKEN_ROW
 
@@ -30,7 +33,8 @@ AttentionInterface.register(BACKEND, _dispatch)
 
 def sliding_windows(config: PreTrainedConfig) -> list[int | None]:
     """Each layer's window, or None where it sees the whole text."""
-    window = getattr(config, "sliding_window", None)
+    # A family without such layers ignores the field.
+    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
     return [None if kind == "full_attention" else window for kind in kinds]
 
@@ -53,6 +57,17 @@ def far_positions(config: HRopeConfig, coordinates: Tensor, positions: Tensor) -
     return torch.minimum(by_units, cap)
 
 
+def trace_of_coordinates(
+    config: HRopeConfig, coordinates: Tensor, mask: object, cache: Cache | None
+) -> Trace:
+    """Explicit coordinates may count padding, or start anywhere, so the real tokens are counted apart."""
+    first, positions = cached_length(cache), coordinates[..., TOKEN_ROW]
+    none = torch.zeros_like(positions, dtype=torch.int64)
+    earlier = pad(with_cached(cache, config.num_hidden_layers, "seen", none, first), (1, 0))
+    before = earlier.index_select(1, none[0, :1] + first)
+    return no_trace(none)._replace(seen=count_tokens(real_tokens(mask, none, first), positions, before)[1])
+
+
 class Extension:
     """Routes the layers that see the whole text, and have RoPE, through `far_attention` when it is due."""
 
@@ -71,16 +86,16 @@ class Extension:
         config: HRopeConfig,
         momenta: Tensor,
         coordinates: Tensor,
-        seen: Tensor | None,
+        seen: Tensor,
         cache: Cache | None,
         wants_weights: bool,
     ) -> tuple[Attention, Tensor]:
         """This pass's attention function, and its tokens' far positions less their own, for the cache.
 
         Args:
-            seen: The real tokens of each document so far, where the coordinates aren't the caller's.
+            seen: The real tokens of each document so far.
         """
-        positions = coordinates[..., TOKEN_ROW].long() if seen is None else seen - 1
+        positions = seen - 1
         offsets = far_positions(config, coordinates, positions) - positions
         backend, count, trained = config._attn_implementation, positions.shape[1], config.trained_length
         assert trained is not None
@@ -104,11 +119,13 @@ class Extension:
 
         is_past = (positions >= trained) & (torch.arange(count, device=positions.device) + first >= trained)
         some_past, all_past = max(0, trained - first) if isinstance(first, int) else 0, count
+        of_keys = partial(with_cached, cache, config.num_hidden_layers, first=first)
+        keys_seen = of_keys("seen", seen)
         if may_read:
             if not is_past.any():
                 return stock, offsets
             some_past = int(is_past.any(0).int().argmax())
-            if count > 1:
+            if count > 1 and not _has_inner_padding(keys_seen):
                 all_past = count - int(is_past.all(0).flip(0).cumprod(0).sum())
         if keys > config.max_position_embeddings and is_readable(positions) and isinstance(first, int):
             _warn_past_length(config, positions)
@@ -118,10 +135,15 @@ class Extension:
         # At the window's edge, a key in units of the mean size is as far by either score.
         lead = config.near_window - config.near_window * trained // (2 * config.max_position_embeddings)
         turn = partial(_turn, momenta[TOKEN_ROW].to(positions.device), config.fast_pairs)
-        of_keys = with_cached_offsets(cache, config.num_hidden_layers, offsets, first)
+        turns = turn(offsets + lead), turn(of_keys("far_offset", offsets))
         settings = config.near_window, config.far_logit_scale
-        far = FarPass(turn(offsets + lead), turn(of_keys), is_past, first, *settings, some_past, all_past)
+        far = FarPass(*turns, keys_seen, is_past, first, *settings, some_past, all_past)
         return partial(attend, stock, far), offsets
+
+
+def _has_inner_padding(seen: Tensor) -> bool:
+    steps = seen.diff(prepend=seen[:, :1] * 0)
+    return bool(((steps[:, :-1] == 0) & (seen[:, :-1] > 0) & (steps[:, 1:] == 1)).any())
 
 
 def _turn(frequencies: Tensor, fast_pairs: int, offsets: Tensor) -> Turn:

@@ -13,12 +13,15 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations.sdpa_attention import repeat_kv
+from transformers.utils.generic import maybe_autocast
 
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
 
 BLOCK = 256  # queries at a time
 EXTRA = 8  # dimensions added to a head for the fused kernels, which want a multiple of eight
 DIGITS = 3  # of those, the ones that carry a float32 sum through half precision
+UNIT = 256  # of that sum, which may be beyond float16's range
+LARGEST = torch.finfo(torch.float16).max
 
 
 class Turn(NamedTuple):
@@ -37,13 +40,18 @@ class Turn(NamedTuple):
 
     def slow(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """The two halves of the slow pairs of `states` [batch, heads, T, head], turned."""
-        x, y = (states[..., half].contiguous() for half in self._halves())
+        x, y = (_exact(states[..., half]).contiguous() for half in self._halves())
         cos, sin = self.cos.to(x), self.sin.to(x)
         return torch.addcmul(x * cos, y, sin, value=-1), torch.addcmul(y * cos, x, sin)
 
     def with_slow(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
         first, second = self._halves()
-        pieces = states[..., : first.start], x, states[..., first.stop : second.start], y
+        pieces = (
+            states[..., : first.start],
+            x.to(states),
+            states[..., first.stop : second.start],
+            y.to(states),
+        )
         return torch.cat([*pieces, states[..., second.stop :]], dim=-1)
 
     def apply(self, states: Tensor) -> Tensor:
@@ -55,6 +63,7 @@ class FarPass(NamedTuple):
 
     queries: Turn
     keys: Turn
+    seen: Tensor  # [batch, keys]: the real tokens of each key's document so far
     is_past: Tensor  # bool [batch, queries]: at or after the trained length
     first: int | Tensor  # the first query's place among the keys
     window: int
@@ -81,6 +90,10 @@ def attend(
     **kwargs: float | None,
 ) -> tuple[Tensor, None]:
     """An attention function for transformers: [batch, queries, heads, head]. `stock` serves early queries."""
+    if kwargs.get("is_causal") is False:
+        raise ValueError(
+            "Past its trained length an extended model is causal, so it can't take is_causal=False."
+        )
     count, outputs = query.shape[2], []
     if far.some_past:
         seen = far.reach(slice(far.some_past))
@@ -94,26 +107,27 @@ def attend(
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     softcap, drop = kwargs.get("softcap"), kwargs.get("dropout") or 0.0
     fused_from = count if softcap or drop else far.all_past
-    stretches: list[tuple[int, int, Callable[[slice], Tensor]]] = []
+    stretches: list[tuple[int, int, Callable[[slice, Tensor], Tensor]]] = []
     if far.some_past < fused_from:
-        general = partial(_general, far, query, key, far.keys.slow(key), value, mask, scale, softcap, drop)
+        general = partial(_general, far, _exact(key), far.keys.slow(key), value, mask, scale, softcap, drop)
         stretches.append((far.some_past, fused_from, general))
     if fused_from < count:
         widened = _widened(far.keys.apply(key), value, query.shape[1] // key.shape[1])
-        stretches.append((fused_from, count, partial(_fused, far, query, key, value, *widened, mask, scale)))
+        stretches.append((fused_from, count, partial(_fused, far, key, value, *widened, mask, scale)))
     has_gradient = any(states.requires_grad for states in (query, key, value))
-    for start, stop, block in stretches:
-        for first in range(start, stop, BLOCK):
-            rows = slice(first, min(first + BLOCK, stop))
+    # Scores are float32, as inside torch's kernels: Pythia's run to tens of thousands.
+    with maybe_autocast(query.device.type, enabled=False):
+        for start, stop, block in stretches:
             # Kept for the backward pass, the blocks' scores would add up to T × T.
-            output = checkpoint(block, rows, use_reentrant=False) if has_gradient else block(rows)
-            outputs.append(output.transpose(1, 2))
+            run = partial(checkpoint, block, use_reentrant=False) if has_gradient else block
+            for first in range(start, stop, BLOCK):
+                rows = slice(first, min(first + BLOCK, stop))
+                outputs.append(run(rows, query[:, :, rows]).transpose(1, 2))
     return torch.cat(outputs, dim=1), None
 
 
 def _general(
     far: FarPass,
-    query: Tensor,
     key: Tensor,
     slow_keys: tuple[Tensor, Tensor],
     value: Tensor,
@@ -122,11 +136,12 @@ def _general(
     softcap: float | None,
     drop: float,
     rows: slice,
+    query: Tensor,
 ) -> Tensor:
     """Both scores of every pair. It serves decoding, capped logits, dropout and rows of unlike lengths."""
     seen, turn = slice(far.reach(rows)), far.queries.rows(rows)
     is_past = far.is_past[:, None, rows, None].to(query.device)
-    query = query[:, :, rows] * scale
+    query = _exact(query) * scale
     query = torch.where(is_past, query * far.logit_scale, query)
     slow = turn.slow(query)
     fast = turn.with_slow(query, *[torch.zeros_like(slow[0])] * 2)
@@ -134,17 +149,18 @@ def _general(
     near, distant = _times(torch.cat([query, fast], dim=2), key[:, :, seen].mT).chunk(2, dim=2)
     for part, keys in zip(slow, slow_keys, strict=True):
         distant = distant + _times(part, keys[:, :, seen].mT)
-    distances = _distances(far, rows, seen, query.device)
-    scores = torch.where(is_past & (distances >= far.window), distant, near)
+    # In real tokens, since a row may have padding between its turns.
+    last_far = (far.seen.index_select(1, far.places(rows)) - far.window)[:, None, :, None]
+    is_far = (far.seen[:, None, None, seen] <= last_far).to(query.device)
+    scores = torch.where(is_past & is_far, distant, near)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    weights = _hide(scores, distances < 0, mask, rows, seen).softmax(-1, dtype=_exact(scores))
+    weights = _hide(scores, _distances(far, rows, seen, query.device) < 0, mask, rows, seen).softmax(-1)
     return _times(dropout(weights.to(value.dtype), drop), value[:, :, seen])
 
 
 def _fused(
     far: FarPass,
-    query: Tensor,
     key: Tensor,
     value: Tensor,
     far_keys: Tensor,
@@ -152,6 +168,7 @@ def _fused(
     mask: Tensor | None,
     scale: float,
     rows: slice,
+    query: Tensor,
 ) -> Tensor:
     """The far keys go through torch's fused attention, with one more key that stands for all the near ones.
 
@@ -159,15 +176,15 @@ def _fused(
     the near keys' log-sum-exp, and its value reports the share of attention that it got.
     """
     assert isinstance(far.first, int)
-    query = query[:, :, rows] * (scale * far.logit_scale)
+    scale *= far.logit_scale
     near = slice(max(0, far.first + rows.start - far.window + 1), far.reach(rows))
     distances = _distances(far, rows, near, query.device)
-    scores = _times(query, key[:, :, near].mT).to(_exact(query))
+    scores = _times(_exact(query) * scale, _exact(key[:, :, near]).mT)
     scores = _hide(scores, (distances < 0) | (distances >= far.window), mask, rows, near)
     weights = scores.softmax(-1)
     top, place = scores.max(-1, keepdim=True)
     # Padding may see no key at all, and its sum must still fit half precision.
-    rest = (top - weights.gather(-1, place).log()).clamp(min=torch.finfo(query.dtype).min / 2)
+    rest = ((top - weights.gather(-1, place).log()) / (scale * UNIT)).clamp(min=-LARGEST)
     digits = []
     for _ in range(DIGITS):
         digits.append(rest.to(query.dtype))
@@ -179,7 +196,7 @@ def _fused(
     bias = pad(_hide(query.new_zeros(1, 1, 1, 1), hidden, mask, rows, distant), (1, 0))
     seen = bias.shape[-1]
     output = scaled_dot_product_attention(
-        far_query, far_keys[:, :, :seen], far_values[:, :, :seen], attn_mask=bias, scale=1.0
+        far_query, far_keys[:, :, :seen], far_values[:, :, :seen], attn_mask=bias, scale=scale
     )
     near_output = _times(weights.to(value.dtype), value[:, :, near])
     return torch.addcmul(output[..., :-EXTRA], output[..., -1:], near_output)
@@ -188,7 +205,7 @@ def _fused(
 def _widened(keys: Tensor, values: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """With the extra dimensions, and in front the key and the value that stand for the near ones."""
     keys, values = (pad(states, (0, EXTRA, 1, 0)) for states in (keys, values))
-    keys[:, :, 0, -EXTRA:] = values[:, :, 0, -1] = 1
+    keys[:, :, 0, -EXTRA:], values[:, :, 0, -1] = UNIT, 1
     return repeat_kv(keys, groups), repeat_kv(values, groups)
 
 
@@ -213,5 +230,5 @@ def _hide(scores: Tensor, hidden: Tensor, mask: Tensor | None, rows: slice, keys
     return torch.where(hidden, least, scores)
 
 
-def _exact(like: Tensor) -> torch.dtype:
-    return torch.promote_types(like.dtype, torch.float32)
+def _exact(states: Tensor) -> Tensor:
+    return states.to(torch.promote_types(states.dtype, torch.float32))

@@ -1,12 +1,11 @@
 """Checks on the structure arguments of a forward call, and the `Chunk` that they make."""
 
-from difflib import get_close_matches
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from .coordinates import Chunk, Shift
-from .keywords import refuse_unknown
+from .keywords import refuse_near_misses, refuse_unknown
 from .value_checks import is_readable
 
 OWN_KEYWORDS = ("paragraph_ids", "sentence_ids", "coordinates", "redraw_control")
@@ -24,8 +23,8 @@ class Step(NamedTuple):
 @torch.compiler.assume_constant_result
 def check_keywords(*names: str) -> None:
     """Refuse a near miss of ours. Any other keyword may be meant for the attention function or the loss."""
-    misses = [name for name in names if get_close_matches(name, OWN_KEYWORDS, cutoff=0.8)]
-    refuse_unknown(misses, OWN_KEYWORDS, "forward")
+    refuse_near_misses(names, OWN_KEYWORDS, "forward", cutoff=0.8)
+    refuse_unknown({"paragraph_starts", "sentence_starts", "coords"} & {*names}, OWN_KEYWORDS, "forward")
 
 
 def check_ids(paragraph_ids: object, sentence_ids: object, shape: tuple[int, ...]) -> None:
@@ -103,6 +102,17 @@ def new_columns(
     if isinstance(past, torch.Tensor):
         return mask.index_select(1, torch.arange(length, device=mask.device) + past.to(mask.device))
     return mask[:, past : past + length]
+
+
+def real_tokens(mask: object, tokens: torch.Tensor, past: int | torch.Tensor) -> torch.Tensor:
+    """Which new tokens aren't padding, bool [batch, T]. Under a 4-D mask, those that see themselves."""
+    if not isinstance(mask, torch.Tensor):
+        return tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
+    if is_padding_mask(mask):
+        return cast(torch.Tensor, new_columns(mask, tokens, past)).to(tokens.device, torch.bool)
+    rows = torch.arange(tokens.shape[1], device=mask.device)
+    own = mask[:, 0, rows, rows + past].to(tokens.device).expand(tokens.shape[:2])
+    return own if own.dtype == torch.bool else own == 0
 
 
 def make_chunk(

@@ -7,7 +7,10 @@ from pathlib import Path
 # The key of `config.source_metadata` that maps each file's name to its bytes, written as Latin-1.
 FILES = "license_files"
 # A config may be a stranger's, and must not be able to write code, weights or a path elsewhere.
-_FILE_NAME = re.compile(r"\w[\w -]*(\.\d+)*(\.(txt|md|rst|html|pdf|docx|rtf))?|LICEN[CS]E\.[A-Z]+")
+_FILE_NAME = re.compile(
+    r"\w[\w .-]*\.(txt|md|rst|html|pdf|docx|rtf)|\w[\w -]*(\.\d+)*"
+    r"|LICEN[CS]E\.([A-Z]+|model|weights|code|data)"
+)
 
 
 def is_license_name(name: str) -> bool:

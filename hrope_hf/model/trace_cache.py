@@ -120,7 +120,7 @@ def last_trace(cache: Cache | None, layers: int, batch: int, to_derive: bool, sh
     if trace.seen.shape[0] != batch:
         raise ValueError(f"The cache holds {trace.seen.shape[0]} rows, but the input has {batch}.")
     if layer.has_gaps:
-        require(trace.seen != NO_TRACE, FOREIGN_CACHE, wait=to_derive)
+        require(trace.sentence_origin != NO_TRACE, FOREIGN_CACHE, wait=to_derive)
         if to_derive:
             message = (
                 "Paragraphs and sentences can't be derived after tokens that were cached from inputs_embeds, "
@@ -134,15 +134,15 @@ def no_trace(tokens: Tensor) -> Trace:
     return Trace(*[tokens.new_full(tokens.shape[:2], NO_TRACE, dtype=torch.int64)] * len(Trace._fields))
 
 
-def with_cached_offsets(cache: Cache | None, layers: int, new: Tensor, first: int | Tensor) -> Tensor:
-    """Every key's `far_offset`. If `first` is a tensor, that is for every place of a static cache."""
+def with_cached(cache: Cache | None, layers: int, name: str, new: Tensor, first: int | Tensor) -> Tensor:
+    """A field of every key's trace. If `first` is a tensor, that is for every place of a static cache."""
     if cache is None or (isinstance(first, int) and first == 0):
         return new
     add_trace_layer(cache, layers, len(new), new.device)
     layer = _trace_layer(cache, layers)
     if layer is None or (isinstance(layer, TraceLayer) and layer.get_seq_length() != first):
         raise ValueError(FOREIGN_CACHE)
-    cached = layer.keys[:, Trace._fields.index("far_offset"), :, 0]
+    cached = layer.keys[:, Trace._fields.index(name), :, 0]
     if isinstance(first, int):
         return torch.cat([cached[:, :first], new], dim=1)
     return cached.index_copy(1, torch.arange(new.shape[1], device=new.device) + first, new)

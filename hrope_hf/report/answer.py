@@ -10,7 +10,7 @@ from typing import get_args
 from hrope_hf.analysis import GapResult, SubstitutionResult, average
 from hrope_hf.analysis.benefit.loss import Positions
 from hrope_hf.data.cross_references import CROSS_REFERENCES
-from hrope_hf.results.estimates import describe_estimate
+from hrope_hf.results.estimates import decimals, describe_estimate
 
 from .evidence import Evidence, Missing
 from .findings import Findings
@@ -88,7 +88,7 @@ def _verdict(gap: GapResult) -> str:
 def _conclusion(baseline: GapResult | None, control: GapResult | None) -> str:
     if baseline is None or baseline.interval is None:
         return "Can't tell: that takes the held-out loss of this model and of flat, trained alike."
-    size = f"{abs(baseline.gap or 0):.3f} {_NATS}"
+    size = f"{_size(baseline.gap)} {_NATS}"
     if baseline.seeds == 1:
         seen = {
             -1: f"lower than ordinary RoPE's by {size}",
@@ -100,11 +100,12 @@ def _conclusion(baseline: GapResult | None, control: GapResult | None) -> str:
         return f"No. Ordinary RoPE's loss is lower, by {size}. At this size and budget, keep it."
     if not _sign(baseline):
         return (
-            f"No benefit is shown. At this size and budget a gain would be {-baseline.interval[0]:.3f} "
+            f"No benefit is shown. At this size and budget a gain would be {_size(baseline.interval[0])} "
             f"{_NATS} at most. Keep ordinary RoPE, unless so much would matter."
         )
     if control and control.seeds > 1 and _sign(control) < 0:
-        return f"Yes. The loss is {size} below ordinary RoPE's, and random paragraphs don't do as well."
+        word = "Yes" if baseline.interval[0] <= -SMALL else "Yes, slightly"
+        return f"{word}. The loss is {size} below ordinary RoPE's, and random paragraphs don't do as well."
     return (
         f"Partly. The loss is {size} below ordinary RoPE's, but the text's paragraphs aren't shown to be why."
     )
@@ -115,6 +116,10 @@ def _lower(gap: GapResult, other: str) -> tuple[str, str]:
     return _verdict(gap), detail + _power(gap)
 
 
+def _size(value: float | None) -> str:
+    return f"{abs(value or 0):.{decimals(value or 0)}f}"
+
+
 def _gap(gap: GapResult) -> str:
     return describe_estimate(gap.gap, gap.interval)
 
@@ -122,14 +127,15 @@ def _gap(gap: GapResult) -> str:
 def _power(gap: GapResult) -> str:
     if gap.excludes_zero or gap.detectable is None:
         return ""
-    return f" A gap of {gap.detectable:.3f} would have been shown 80% of the time."
+    return f" A gap of {_size(gap.detectable)} would have been shown 80% of the time."
 
 
 def _past_the_window(evidence: Evidence) -> tuple[str, str]:
     inside, past = (average(evidence.losses(evidence.model, part)) for part in get_args(Positions))
     if inside.loss is None or past.loss is None:
         raise Missing(
-            "No token was scored on one side of the trained length. Measure with the trained context."
+            f"The model, or its source, was trained on {past.trained_length:,} tokens, and windows of "
+            f"{past.context:,} scored none past that. Use longer texts, or --options 'loss={{reach: N}}'."
         )
     own = (
         f"Its loss is {inside.loss:.3f} up to token {past.trained_length:,}, and {past.loss:.3f} from there "
@@ -139,9 +145,8 @@ def _past_the_window(evidence: Evidence) -> tuple[str, str]:
         gap = evidence.gap("flat", partial(evidence.losses, positions="past"))
     except ValueError as error:
         return UNKNOWN, f"{own} {error}"
-    return _verdict(
-        gap
-    ), f"{own} There {evidence.other('flat')} has {gap.b:.3f}, a gap of {_gap(gap)}.{_power(gap)}"
+    there = f"There {evidence.other('flat')} has {gap.b:.3f}, a gap of {_gap(gap)}."
+    return _verdict(gap), f"{own} {there}{_power(gap)}"
 
 
 def _use_of_channel(evidence: Evidence) -> tuple[str, str]:
@@ -198,10 +203,12 @@ def _next_steps(evidence: Evidence, gaps: dict[str, GapResult]) -> list[str]:
         if seeds > 1 and not gap.excludes_zero and (needed := gap.needed(size)).limit:
             wanted = max(wanted, needed.seeds or 0)
             steps.append(f"Against {variant}, {needed!r}. There are {gap.documents:,} and {gap.seeds}.")
+            if (needed.documents or 0) > gap.documents:
+                steps.append("More documents take a new study, with a higher --max-documents.")
     used = [run.seed for run in evidence.runs(evidence.model) if run.seed is not None]
     if used and wanted > seeds and "preset" in evidence.findings.results.settings:
         more = range(max(used) + 1, max(used) + 1 + min(wanted - seeds, ENOUGH_SEEDS))
         steps.append(
-            f"To add seeds: hrope study --resume --out THIS_FOLDER --seeds {' '.join(map(str, more))}"
+            f"To add seeds: hrope study --resume --out STUDY_FOLDER --seeds {' '.join(map(str, more))}"
         )
-    return steps
+    return list(dict.fromkeys(steps))

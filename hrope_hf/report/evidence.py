@@ -7,22 +7,15 @@ from typing import cast
 
 from hrope_hf.analysis import DepthResult, GapResult, LossResult, Run, Skipped, compare
 from hrope_hf.analysis.benefit.loss import Positions
-from hrope_hf.core.types import Record
+from hrope_hf.results.origins import training_conditions
 from hrope_hf.results.seeds import Measured
 
 from .findings import Findings
 
 # The training settings in which two models may differ and still be compared.
-_OF_THE_ARM = (
-    "variant",
-    "seed",
-    "data",
-    "indexing",
-    "paragraph_source",
-    "paragraph_top_frequency",
-    "save_steps",
-    "ramp",
-)
+_OF_THE_ARM = ("variant", "paragraph_source", "save_steps")
+# And those that mean nothing to a model with no paragraph channel.
+_OF_THE_CHANNEL = ("indexing", "paragraph_top_frequency", "ramp")
 
 
 class Missing(ValueError):
@@ -48,13 +41,14 @@ class Evidence:
         models = [one for one in findings.models if self.runs(one) and findings.variant(one) == variant]
         models = [one for one in models if not findings.unlike(self.model, one)]
         if not models:
-            raise Missing(f"There is no {variant} model to compare with. Add it with --variants {variant}.")
-        own = self._training(self.model)
-        differences = {
-            one: [name for name, value in self._training(one).items() if own.get(name, value) != value]
-            for one in models
-        }
-        closest = min(models, key=lambda one: len(differences[one]))
+            raise Missing(
+                f"There is no {variant} model to compare with. A study trains one with --variants {variant}."
+            )
+        differences = {one: self._differences(one) for one in models}
+        # Of equals, one with the same seeds shares this model's first weights and its order of data.
+        closest = min(
+            models, key=lambda one: (len(differences[one]), self._seeds(one) != self._seeds(self.model))
+        )
         if differences[closest]:
             raise Missing(
                 f"{closest} was trained with another {differences[closest][0]}, so a gap would not be "
@@ -96,11 +90,15 @@ class Evidence:
                     losses.setdefault(point["step"], []).append(point["loss"])
         return {step: fmean(values) for step, values in sorted(losses.items())}
 
-    def _training(self, model: str) -> Record:
-        record = self.runs(model)[0].training or {}
-        settings = {
-            name: value
-            for name, value in record.get("settings", {}).items()
-            if not name.startswith(_OF_THE_ARM)
-        }
-        return {**settings, **({"training text": record["data_hash"]} if "data_hash" in record else {})}
+    def _seeds(self, model: str) -> set[int | None]:
+        return {(run.training or {}).get("settings", {}).get("seed") for run in self.runs(model)}
+
+    def _differences(self, model: str) -> list[str]:
+        """The conditions in which that model's training differed from this one's."""
+        own, other = (training_conditions(self.runs(one)[0].training) for one in (self.model, model))
+        for conditions in (own, other):
+            conditions["indexing"] = conditions.get("indexing") or "running"
+        free = _OF_THE_ARM + (() if self.findings.has_channel(model) else _OF_THE_CHANNEL)
+        return [
+            name for name in other if own.get(name, other[name]) != other[name] and not name.startswith(free)
+        ]

@@ -34,9 +34,14 @@ def describe_estimate(value: float | None, interval: Interval | None, reason: st
     """A figure with its interval, or why there is none."""
     if value is None:
         return f"{NOT_IDENTIFIABLE}: {reason}" if reason else NOT_IDENTIFIABLE
-    if interval is None:
-        return f"{value:+.3f}"
-    return f"{value:+.3f} [{interval[0]:+.3f}, {interval[1]:+.3f}]"
+    spec = f"+.{decimals(value, *(interval or ()))}f"
+    return f"{value:{spec}}" + (f" [{interval[0]:{spec}}, {interval[1]:{spec}}]" if interval else "")
+
+
+def decimals(*values: float) -> int:
+    """Three, or as many as show two digits of the largest."""
+    largest = max(map(abs, values))
+    return next((count for count in range(3, 7) if largest >= 10 ** (1 - count)), 6 if largest else 3)
 
 
 def describe_number(value: float | None) -> str:

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hrope_hf.core.types import Fields
+from hrope_hf.core.types import Fields, Record
 
 Traits = dict[str, str | int | None]
 
@@ -14,6 +15,10 @@ _RECIPE = (
     *("num_hidden_layers", "num_attention_heads", "hidden_size", "vocab_size", "model", "indexing"),
     *("paragraph_top_frequency", "context", "batch_size", "learning_rate", "momenta_learning_rate"),
     *("warmup_steps", "weight_decay", "ramp_to", "ramp_sentences_to", "ramp_steps"),
+)
+# Trainer's arguments that have no bearing on what is learned.
+_INCIDENTAL = re.compile(
+    r"hub|log|report_to|save_|eval|dataloader|run_name|tqdm|per_device|accumulation|seed"
 )
 
 
@@ -35,11 +40,26 @@ def training_traits(record: Fields | None, step: int | None) -> Traits:
     if not record or "settings" not in record:
         return {} if step is None else {"training steps": step}
     settings = record["settings"]
+    trainer = {
+        name: value for name, value in settings.get("trainer", {}).items() if not _INCIDENTAL.search(name)
+    }
     return {
         "training steps": settings.get("max_steps") if step is None else step,
         "training settings": digest([settings.get(name) for name in _RECIPE]),
+        "Trainer's arguments": digest(trainer),
         "training text": digest(record.get("data_hash")),
+        **({"earlier training": record["earlier_training"]} if record.get("earlier_training") else {}),
     }
+
+
+def training_conditions(record: Fields | None) -> Record:
+    """What two runs must share, but for the setting under study, if their gap is to be that setting's."""
+    record = record or {}
+    settings = {
+        name: value for name, value in record.get("settings", {}).items() if name not in ("seed", "data")
+    }
+    inputs = {"training text": record.get("data_hash"), "starting point": record.get("start_hash")}
+    return {**settings, **inputs, "precision": record.get("tuning", {}).get("precision", "float32")}
 
 
 def check_seeds(origins: Sequence[Origin]) -> None:

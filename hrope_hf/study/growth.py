@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,10 +12,13 @@ from hrope_hf.core.folders import PLAN_FILE
 from hrope_hf.core.options import recorded_fields
 from hrope_hf.core.safe_writes import read_json, write_json
 from hrope_hf.core.types import Fields, Record
+from hrope_hf.data.sources import CROSS_REFERENCES, STDLIB
 from hrope_hf.model.keywords import refuse_unknown
 from hrope_hf.training.presets import SIZES
 
 from .config import StudyConfig
+from .jobs import still_to_measure
+from .plan import Job
 
 # Unlike the results, this names local files, since a resumed study must find them again.
 SETTINGS_FILE = "settings.json"
@@ -72,6 +75,13 @@ def fixed_settings(config: StudyConfig) -> Record:
     }
 
 
+def unused_settings(jobs: Sequence[Job]) -> list[str]:
+    """Those of the analyses that no run has finished, so that a mistake in one can be corrected."""
+    names = {name for job in jobs for name in job.analysis.names}
+    names -= {name for job in jobs for name in set(job.analysis.names) - set(still_to_measure(job))}
+    return [f"{setting}[{name!r}]" for name in sorted(names) for setting in ("options", "window_limits")]
+
+
 def _located(settings: Fields) -> Record:
     return {
         name: _locate(value) if name in _SOURCES else _located(value) if isinstance(value, dict) else value
@@ -83,6 +93,8 @@ def _locate(source: object) -> object:
     """A local source by its whole path, so that the study can be resumed from any working directory."""
     if not isinstance(source, str | os.PathLike):
         return None if source is None else _IN_MEMORY
+    if source in (STDLIB, CROSS_REFERENCES):
+        return source
     # The first part alone, since a source may go on with a wildcard or an option.
     first = os.fspath(source).replace(os.sep, "/").split("/")[0].split(":")[0]
     is_local = any(Path().glob(first)) if first.strip(".") else bool(first)

@@ -17,8 +17,8 @@ from .plan import Job
 ANALYSIS_FOLDER = "analysis"
 
 
-def is_finished(job: Job) -> bool:
-    return not missing_analyses(Path(job.training.out, ANALYSIS_FOLDER), job.analysis)
+def still_to_measure(job: Job) -> list[str]:
+    return missing_analyses(Path(job.training.out, ANALYSIS_FOLDER), job.analysis)
 
 
 def is_trained(job: Job) -> bool:

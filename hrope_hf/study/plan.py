@@ -1,6 +1,7 @@
 """A study's runs, and the checks made before the first of them."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from hrope_hf.analysis.subject.sampling import select_documents
 from hrope_hf.core.live_models import model_hash
 from hrope_hf.core.public_names import public_name
 from hrope_hf.core.types import Record
-from hrope_hf.data import corpus_hash, make_windows, measure_density
+from hrope_hf.data import corpus_hash, iter_windows, make_windows, measure_density
 from hrope_hf.data.rule_choice import how_to_divide, rules_of
 from hrope_hf.model.configuration_hrope import HRopeConfig
 from hrope_hf.results.intervals import MIN_DOCUMENTS
@@ -100,7 +101,8 @@ def check_corpus(jobs: Sequence[Job]) -> tuple[Dataset, dict[str, str]]:
     training, analysis, corpus = jobs[0].training, jobs[0].analysis, jobs[0].corpus
     assert training.context is not None
     held_out = training.read_held_out()
-    digest = data_hash(corpus_hash(training.read_training()), corpus_hash(held_out))
+    documents = training.read_training()
+    digest = data_hash(corpus_hash(documents), corpus_hash(held_out))
 
     sample = select_documents(held_out, analysis.settings).documents
     # A BPE of the sample is quick to train, and finds the paragraphs that the real one will.
@@ -126,7 +128,11 @@ def check_corpus(jobs: Sequence[Job]) -> tuple[Dataset, dict[str, str]]:
     if training.tokenizer is not None:
         vocabulary = repr(sorted(tokenizer.get_vocab().items()))
         hashes[f"the tokenizer for {corpus!r}"] = hashlib.sha256(vocabulary.encode()).hexdigest()
-    paragraph_tokens = measure_density(windows).mean_paragraph_tokens
+    # The controls need a boundary in the training text too, and the first one settles that.
+    divided = (
+        row for row in iter_windows(documents, tokenizer, training.context) if row["paragraph_ids"][-1]
+    )
+    paragraph_tokens = measure_density(windows).mean_paragraph_tokens if next(divided, None) else math.inf
     for job in {job.model: job for job in jobs}.values():
         with torch.device("meta") if training.from_checkpoint is None else nullcontext():
             model = make_model(job.training, tokenizer, paragraph_tokens)

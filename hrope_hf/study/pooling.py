@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hrope_hf.analysis import Results, Run, load_results
 from hrope_hf.core.types import Record, StrPath
 from hrope_hf.data.rule_choice import name_rules
+from hrope_hf.results.origins import training_conditions
 
 # Of the settings that folders record, those that decide which text is measured, and how.
 _MEASURING = (
@@ -77,12 +78,7 @@ def _check_seeds(first_folder: str, first: Run, folder: str, run: Run) -> None:
 
 
 def _training(run: Run) -> Record:
-    record = run.training or {}
-    settings = {
-        name: value for name, value in record.get("settings", {}).items() if name not in ("seed", "data")
-    }
-    hashes = {"its training text": record.get("data_hash"), "its starting point": record.get("start_hash")}
-    return {"variant": run.variant, **settings, **hashes}
+    return {"variant": run.variant, **training_conditions(run.training)}
 
 
 def _check_alike(subject: str, records: dict[str, Record]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from datasets import Dataset
@@ -13,8 +14,8 @@ from hrope_hf.training.run import data_hash
 
 from .config import StudyConfig
 from .cost import describe_cost
-from .growth import continued, fixed_settings, save_settings
-from .jobs import collect, is_finished, is_trained, run_job
+from .growth import continued, fixed_settings, save_settings, unused_settings
+from .jobs import collect, is_trained, run_job, still_to_measure
 from .measurement import finish, move_corpus_results
 from .plan import Job, arms, check_corpus, describe_plan, make_jobs
 from .workers import can_send, run_in_workers, worker_environments
@@ -31,22 +32,23 @@ def run_study(config: StudyConfig) -> Path:
     assert config.data is not None
     jobs = make_jobs(config)
     environments = _choose_workers(config, jobs)
-    settings = fixed_settings(config)
-    out = check_folder(config.out, Plan(settings), resume=config.resume)
+    hashes: dict[str, str] = {}
+    plan = Plan(fixed_settings(config), changeable=unused_settings(jobs))
+    out = check_folder(config.out, plan, resume=config.resume)
     print(describe_plan(config, jobs), flush=True)
     if config.dry_run:
         print(describe_cost([job for job in jobs if not is_trained(job)]), flush=True)
 
     held_out: dict[str, Dataset] = {}
-    hashes: dict[str, str] = {}
     for corpus in config.data:
         held_out[corpus], found = check_corpus([job for job in jobs if job.corpus == corpus])
         hashes |= found
+    plan = replace(plan, hashes=hashes)
     if config.dry_run:
-        return check_folder(out, Plan(settings, hashes), resume=config.resume)
-    with working_in(out, Plan(settings, hashes)):
+        return check_folder(out, plan, resume=config.resume)
+    with working_in(out, plan):
         save_settings(config, out)
-        pending = [job for job in jobs if not is_finished(job)]
+        pending = [job for job in jobs if still_to_measure(job)]
         if len(pending) < len(jobs):
             print(f"Resuming: {len(jobs) - len(pending)} of {len(jobs)} runs are finished.", flush=True)
         if len(environments) > 1:

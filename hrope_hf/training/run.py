@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, TrainingArguments
 
+from hrope_hf.analysis.subject.origin import training_record
 from hrope_hf.core.folders import Plan, claimed
 from hrope_hf.core.options import checks_keywords
 from hrope_hf.core.safe_writes import read_json, write_json
@@ -22,6 +23,7 @@ from hrope_hf.data.corpus import count_copies
 from hrope_hf.data.rule_choice import rules_of
 from hrope_hf.model.rotary import initial_momenta
 from hrope_hf.model.variants import PARAGRAPH_ROW
+from hrope_hf.results.origins import digest, training_traits
 
 from .config import TrainConfig
 from .metrics import evenly_spread
@@ -149,6 +151,7 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
     record = {
         **plan,
         "versions": {name: version(name) for name in ("hrope-hf", "transformers", "torch")},
+        "earlier_training": _earlier_training(config),
         "variant": model.config.variant_name,
         "rules": tokenizer.rules,
         "paragraph_markers": tokenizer.paragraph_markers,
@@ -179,16 +182,22 @@ def _train(config: TrainConfig, args: TrainingArguments, out: Path) -> None:
     )
 
 
+def _earlier_training(config: TrainConfig) -> str | None:
+    """A hash that starting points share if they are seeds of one model."""
+    record = training_record(config.from_checkpoint or "")
+    return digest(training_traits(record, None)) if record else None
+
+
 def _folder_hash(source: TokenizerSource | None) -> str | None:
     """Tells apart local checkpoints of one name, such as a study's `seed-0` folders."""
     if not isinstance(source, str | os.PathLike) or not Path(source).is_dir():
         return None
-    digest = hashlib.sha256()
+    files = hashlib.sha256()
     for pattern in ("config.json", "*.safetensors", "tokenizer.json"):
         for path in sorted(Path(source).glob(pattern)):
             with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+                files.update(hashlib.file_digest(file, "sha256").digest())
+    return files.hexdigest()
 
 
 def _check_resume(out: Path, record: Fields) -> bool:

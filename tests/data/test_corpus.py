@@ -78,6 +78,7 @@ def test_copies_fall_on_one_side(count):
         ["Training.txt", "valid2.txt", "testing-b.txt"],
         ["data/wiki_train/a.txt", "data/wiki_dev/a.txt", "data/evaluation/a.txt"],
         ["training/train.txt", "training/dev.txt", "training/test.txt"],
+        ["TrainData.jsonl", "devset.jsonl", "testset.jsonl"],
     ],
 )
 def test_a_folder_has_the_splits_that_its_files_name(tmp_path, names):

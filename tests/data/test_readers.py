@@ -270,6 +270,8 @@ def test_a_list_of_strings_is_paragraphs(tmp_path, row):
         [{"desk": "world news", "page": {"body": "A b. C d. E f."}}],
         [{"label": "sport", "pieces": ["A", "b", "."]}],
         [{"text": ["A", "b", "."]}],
+        [{"section": "World news", "paras": ["A b.", "C d."]}],
+        [{"text": "sport", "paragraphs": ["A b.", "C d."]}],
         [{"question": "Why is that?", "answers": ["It just is.", "Who knows?"]}],
     ],
 )

@@ -20,6 +20,9 @@ TRAINED, LENGTH, WINDOW = 32, 128, 8
 LOGITS = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:Every layer of this model has a sliding window")
+
+
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
     monkeypatch.setattr(far_attention, "BLOCK", 24)
@@ -159,9 +162,10 @@ def test_short_units_are_capped_to_the_trained_distances(model, tokenizer):
     assert (places.diff() >= 0).all() and TRAINED / 2 < places[-1] <= TRAINED - WINDOW
 
 
+@pytest.mark.parametrize("factor", [2.0, None])
 @torch.no_grad()
-def test_scaled_rope_is_kept(tokenizer):
-    rope = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 50.0, "original_max_position_embeddings": 16}
+def test_scaled_rope_is_kept(tokenizer, factor):
+    rope = {"rope_type": "yarn", "factor": factor, "rope_theta": 50.0, "original_max_position_embeddings": 16}
     source, text = source_of(tokenizer, rope_parameters=rope), text_of(tokenizer, LENGTH)
     model = extended(source, tokenizer)
     slow = reference(source, model.config, text.sentence_ids[0])
@@ -179,6 +183,32 @@ def test_padding_and_packing_change_nothing(model, tokenizer, rows):
     positions = torch.cat([torch.arange(len(rows[index])) for index in order])[None]
     packed = model(tokens, position_ids=positions).logits[0]
     assert_close(packed, torch.cat([alone[index] for index in order]), **CLOSE)
+
+
+@pytest.mark.parametrize("square", [False, True], ids=["2-D mask", "4-D mask"])
+@torch.no_grad()
+def test_explicit_coordinates_take_padding_for_no_text(model, tokenizer, rows, square):
+    batch = padded(tokenizer, rows)
+    real, coordinates = batch.attention_mask.bool(), model.get_coordinates(**batch)
+    mask = (real[:, None, None] & real.new_ones(90, 90).tril()) if square else batch.attention_mask
+    found = model(batch.input_ids, attention_mask=mask, coordinates=coordinates).logits
+    assert_close(found[real], model(**batch).logits[real], **CLOSE)
+
+
+@torch.no_grad()
+def test_padding_between_turns_changes_nothing(model, rows):
+    tokens = torch.tensor([rows[0][:80] + [0] * 10 + rows[0][80:]])
+    mask = (torch.arange(100)[None] // 10 != 8).long()
+    found = model(tokens, attention_mask=mask, position_ids=mask.cumsum(1) - 1).logits
+    assert_close(found[mask.bool()], model(torch.tensor(rows[:1])).logits[0], **CLOSE)
+
+
+def test_a_stray_window_and_a_generation_limit_hold_nothing_back(model, tokenizer):
+    source, tokens = source_of(tokenizer, sliding_window=8), text_of(tokenizer, 120).input_ids
+    source.generation_config.max_length = TRAINED
+    other = extended(source, tokenizer)
+    assert torch.equal(other(tokens).logits, model(tokens).logits)
+    assert other.generation_config.max_length == LENGTH
 
 
 @pytest.mark.parametrize(
@@ -220,6 +250,27 @@ def test_half_precision_errs_no_more_than_in_the_source(source, model, tokenizer
         return torch.stack([(half - each(**batch).logits)[real].abs().mean() for half in halves])
 
     assert (errors(model) < 1.5 * errors(source)).all()
+
+
+@pytest.mark.parametrize("offset", [9_800, -36_000, 80_000])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_half_precision_bears_scores_as_large_as_pythias(tokenizer, dtype, offset):
+    source, tokens = source_of(tokenizer, "gpt_neox"), text_of(tokenizer, LENGTH).input_ids
+    for layer in source.gpt_neox.layers:
+        # The last dimension of each query and key doesn't turn, and now adds `offset` to every score.
+        fused, root = layer.attention.query_key_value, (4 * abs(offset)) ** 0.5
+        fused.weight.view(4, 3, 16, -1)[:, :2, -1] = 0
+        fused.bias.view(4, 3, 16)[:, :2, -1] = torch.tensor([root, math.copysign(root, offset)])
+
+    def errors(each):
+        half, exact = copy.deepcopy(each).to(dtype), each(tokens).logits[:, -1]
+        step = half(tokens[:, -1:], cache=half(tokens[:, :-1]).cache)
+        with torch.autocast("cpu", dtype):
+            mixed = each(tokens)
+        return torch.stack([(one.logits[:, -1] - exact).abs().mean() for one in (half(tokens), step, mixed)])
+
+    assert (errors(extended(source, tokenizer)) < 3 * errors(source) + 0.01).all()
 
 
 @torch.no_grad()
@@ -264,6 +315,10 @@ def test_what_it_cannot_do_is_refused(model, tokenizer):
     assert len(model(tokens[:, :TRAINED], output_attentions=True).attentions) == 2
     with pytest.raises(ValueError, match="no attention weights past 32"):
         model(tokens, output_attentions=True)
+    with pytest.raises(ValueError, match="is_causal=False"):
+        model(tokens, is_causal=False)
+    with pytest.raises(ValueError, match="convert its source again"):
+        extended(model, tokenizer)
     for backend in ("flash_attention_2", "flex_attention"):
         model.config._attn_implementation = backend
         with pytest.raises(ValueError, match=f"{backend}.*sdpa"):
@@ -289,6 +344,11 @@ def test_bad_settings_name_their_cause(source, tokenizer, options, message):
 def test_a_window_longer_than_the_trained_length_is_refused(tokenizer):
     with pytest.raises(ValueError, match="sliding window of 64"):
         extended(source_of(tokenizer, "mistral", sliding_window=64), tokenizer)
+
+
+def test_a_model_with_no_layer_to_extend_gets_a_warning(tokenizer):
+    with pytest.warns(UserWarning, match="extending changes no logit"):
+        extended(source_of(tokenizer, "mistral"), tokenizer)
 
 
 def test_lora_learns_through_checkpointed_layers(model, tokenizer):

@@ -1,5 +1,7 @@
 """The answer's words, on losses with a planted gap."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from planted import planted_maps, well
@@ -86,6 +88,42 @@ def test_no_fair_baseline_gives_no_answer(models, settings, cause):
     [answer] = answers(Findings(study({"hrope_axial": (-1, -1), **models}, **settings)))
     assert answer.conclusion.startswith("Can't tell")
     assert cause in answer.findings[0].detail
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "cause"),
+    [
+        ("flat", {"start_hash": "other"}, "starting point"),
+        ("flat", {"tuning": {"precision": "bfloat16"}}, "precision"),
+        ("flat", {"data_hash": "other"}, "training text"),
+        ("rand_axial", {"settings": {"ramp_to": 0.5}}, "ramp_to"),
+    ],
+)
+def test_models_that_began_or_were_trained_otherwise_are_not_compared(model, change, cause):
+    results = study(
+        {"hrope_axial": (-1, -1), "rand_axial": (0, 0), "flat": (0, 0)}, hrope_axial={"ramp_to": 0.1}
+    )
+    for run in results.runs:
+        run.training = {**run.training, **change} if run.model == model else run.training
+    [answer] = answers(Findings(results))
+    assert f"another {cause}" in answer.findings[model != "flat"].detail
+
+
+def test_single_checkpoints_meet_the_baseline_of_their_own_seed():
+    results = study({"hrope_axial": (0, 0), "flat": (0, 0)}, [0, 1])
+    for run in results.runs:
+        run.model, run.training = f"{run.model}/{run.seed}", {"settings": {"seed": run.seed}}
+    for seed, answer in enumerate(answers(Findings(results))):
+        assert f"against flat/{seed}'s" in answer.findings[0].detail
+
+
+def test_a_small_gain_is_called_slight_and_keeps_its_digits():
+    results = study({"hrope_axial": (0, 0), "rand_axial": (1, 0), "flat": (0, 0)})
+    for ours, flat in zip(results.runs[:3], results.runs[6:], strict=True):
+        [sums] = flat.results["loss"].sums
+        ours.results["loss"] = flat.results["loss"].from_sums([replace(sums, nats=sums.nats - TOKENS * 4e-4)])
+    [answer] = answers(Findings(results))
+    assert answer.conclusion.startswith("Yes, slightly. The loss is 0.00040 nats")
 
 
 def test_the_share_of_depth_that_needs_no_channel_and_a_rising_loss():

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 from hrope_hf import StudyConfig, analysis, convert, load_corpus, run_study
 from hrope_hf.analysis import load_results
 from hrope_hf.cli import run_command
-from hrope_hf.study import jobs, measurement
+from hrope_hf.study import growth, jobs, measurement
 
 SMALL = {**TINY, "max_steps": 2, "variants": ["hrope_axial"], "analyses": ["depth"]}
 
@@ -90,6 +90,35 @@ def test_an_indexing_can_be_added(first, tmp_path):
 def test_a_change_is_no_growth(first, change, message):
     with pytest.raises(ValueError, match=message):
         run_study(StudyConfig(out=first, resume=True, **change))
+
+
+def test_a_mistaken_option_can_be_corrected(first, tmp_path):
+    out = shutil.copytree(first, tmp_path / "out")
+    with pytest.raises(ValueError, match="sentense"):
+        StudyConfig(out=out, resume=True, analyses=["merge"], options={"merge": {"level": "sentense"}})
+    with pytest.raises(ValueError, match="reach is 0"):
+        run_study(StudyConfig(out=out, resume=True, analyses=["loss"], options={"loss": {"reach": 0}}))
+    run_study(StudyConfig(out=out, resume=True, options={"loss": {"reach": 1}}))
+    assert load_results(out).select("loss")
+    with pytest.raises(ValueError, match=r"options\['loss'\] was"):
+        run_study(StudyConfig(out=out, resume=True, options={"loss": {"reach": 2}}))
+
+
+def test_a_built_in_corpus_is_never_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cross-references").mkdir()
+    growth.save_settings(StudyConfig(preset="control", out=tmp_path).resolved(), tmp_path)
+    assert json.loads((tmp_path / "settings.json").read_text())["data"] == {
+        "cross-references": "cross-references"
+    }
+
+
+def test_a_dry_run_refuses_training_text_that_the_control_cannot_use(first, tmp_path):
+    data = shutil.copytree(first.with_name("notes"), tmp_path / "notes")
+    (data / "train.jsonl").write_text((data / "train.jsonl").read_text().replace("\\n\\n", " "))
+    settings = {**SMALL, "variants": ["rand_axial"], "data": {"notes": data}}
+    with pytest.raises(ValueError, match="No window holds a paragraph boundary"):
+        run_study(StudyConfig(**settings, out=tmp_path / "out", dry_run=True))
 
 
 def test_a_corpus_that_was_in_memory_must_be_given_again(first, tmp_path):

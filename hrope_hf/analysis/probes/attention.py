@@ -78,7 +78,7 @@ class AttentionProbe:
     ) -> torch.Tensor:
         """The mean over layers and heads, [batch, queries, keys]. Each observer sees every `Block`."""
         config = self.backbone.config
-        if self._is_extended and (_length(inputs) or 0) > config.trained_length:
+        if self._is_extended and sum(_lengths(inputs)) > config.trained_length:
             raise NotApplicable(
                 f"The attention of an extended model ({config.variant_name}) can be read only up to its "
                 f"trained length. Use at most {config.trained_length} tokens."
@@ -282,12 +282,17 @@ def _reduce_output(causal: bool, module: nn.Module, args: object, output: Output
     return rest if isinstance(output, list) else tuple(rest)
 
 
+def _lengths(inputs: Fields) -> tuple[int, int]:
+    """The numbers of cached tokens, and of new ones."""
+    caches = (inputs.get(name) for name in ("cache", "past_key_values"))
+    tokens = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+    return sum(cache.get_seq_length() for cache in caches if cache is not None), tokens.shape[1]
+
+
 def _length(inputs: Fields) -> int | None:
     """The number of tokens in a pass, or None if it follows a cached prefix."""
-    caches = (inputs.get(name) for name in ("cache", "past_key_values"))
-    if any(cache is not None and cache.get_seq_length() for cache in caches):
-        return None
-    return (inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]).shape[1]
+    cached, new = _lengths(inputs)
+    return None if cached else new
 
 
 def _attention_modules(backbone: PreTrainedModel) -> list[nn.Module]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,10 +47,13 @@ class Selected(NamedTuple):
     data_hash: str  # of the documents in the source's order, as a training record has it
 
 
-def select_documents(corpus: Source, settings: Settings) -> Selected:
+def select_documents(corpus: Source, settings: Settings, training: Fields | None = None) -> Selected:
     """The documents to measure: held-out text if there is any, each text once, sampled down by the seed.
 
     Names, ids and the order of rows have no say, and raising `max_documents` only adds to the sample.
+
+    Args:
+        training: The record of the model's training, by which its training text is recognised.
     """
     if isinstance(corpus, Iterator):
         corpus = list(corpus)  # it is read twice
@@ -58,6 +62,13 @@ def select_documents(corpus: Source, settings: Settings) -> Selected:
         documents, split = load_held_out(corpus), "held-out"
     else:
         documents = load_corpus(corpus, None if split == "all" else split)
+        if split is None and training and _holds_training_text(documents, training):
+            warnings.warn(
+                "The model was trained on most of these documents, so the figures aren't held-out ones. "
+                "Pass --split validation (split= in Python) to measure those that it didn't see.",
+                CorpusWarning,
+                stacklevel=2,
+            )
     # Of copies that differ in spacing or structure, the one with the least key stands for all.
     distinct: dict[bytes, tuple[int, int]] = {}
     for index, document in enumerate(documents):
@@ -72,6 +83,17 @@ def select_documents(corpus: Source, settings: Settings) -> Selected:
     drawn = sorted(distinct.values(), key=lambda place: document_key(settings.seed, place[0]))
     indices = [index for _, index in sorted(drawn[: settings.max_documents])]
     return Selected(documents.select(indices), split, copies, corpus_hash(documents.select(sorted(indices))))
+
+
+def _holds_training_text(documents: Dataset, training: Fields) -> bool:
+    """Whether these are the whole of a source that the run divided for itself."""
+    if len(documents) <= training.get("documents", len(documents)):
+        return False
+    with warnings.catch_warnings(), suppress(ValueError):  # too few to divide
+        warnings.simplefilter("ignore", CorpusWarning)
+        trained_on = load_corpus(documents, "train", max_documents=training["documents"])
+        return corpus_hash(trained_on) == training["data_hash"]
+    return False
 
 
 def document_keys(documents: Dataset) -> list[int]:

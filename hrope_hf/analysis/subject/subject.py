@@ -43,7 +43,7 @@ from hrope_hf.results.pairs import ROWS, Arrays, document_key
 from hrope_hf.results.results_file import CorpusRecord
 from hrope_hf.results.seeds import DocumentResult
 
-from .origin import origin_of
+from .origin import origin_of, training_record
 from .sampling import Window, document_keys, document_seed, seeded_sample, select_documents
 from .settings import DEFAULT_CONTEXT, Options, Settings
 from .sweeps import Sweep, run_sweep
@@ -157,6 +157,11 @@ class Subject:
     def require_coordinates(self) -> None:
         if not self.is_hrope:
             raise NotApplicable(no_coordinates(self.model))
+        if (config := self.model.config).is_extended:
+            raise NotApplicable(
+                f"An extended model ({config.variant_name}) uses its units only past its trained length, "
+                "where its attention can't be read. Compare its loss and recall with far_unit='block'."
+            )
 
     def require_paragraphs(self) -> None:
         """Refuse, before any forward pass, a corpus in which no window holds a paragraph boundary."""
@@ -319,7 +324,7 @@ def open_subject(
     """
     refuse_unknown(options, [field.name for field in fields(Settings)], "An analysis")
     settings = Settings(**options)
-    documents, split, copies, data_hash = select_documents(corpus, settings)
+    documents, split, copies, data_hash = select_documents(corpus, settings, training_record(checkpoint))
     hub: Record = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
     model = open_model(checkpoint, device=settings.device, dtype=settings.dtype, **hub)
     subject = Subject(
@@ -341,13 +346,11 @@ def open_subject(
 
 
 def _choose_context(context: int | None, config: PreTrainedConfig, past_limit: bool) -> int:
-    limit = trained_limit(config)
     if context is None:
-        return min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
-    if limit and context > limit and not past_limit:
-        whose = "model's" if limit == context_limit(config) else "extended model's trained length of"
+        return min(DEFAULT_CONTEXT, trained_limit(config) or DEFAULT_CONTEXT)
+    if (limit := context_limit(config)) and context > limit and not past_limit:
         raise ValueError(
-            f"The context of {context} tokens is longer than the {whose} {limit}. Lower it. Loss and recall "
+            f"The context of {context} tokens is longer than the model's {limit}. Lower it. Loss and recall "
             "read further with their option `reach`."
         )
     return context

@@ -48,6 +48,8 @@ def find_text_column(records: list[Fields], text_column: str | None, place: str)
     found = [wanted] if wanted in cells else [key for key in cells if column_key(key) == column_key(wanted)]
     if text_column is None:
         found = found or _candidates(cells)
+        if PARAGRAPHS in cells and PARAGRAPHS not in found and all(_is_words(cells[key]) for key in found):
+            found.append(PARAGRAPHS)
         if len(found) == 1 and _is_label(found[0], cells[found[0]]):
             raise ValueError(
                 f"{place}: {found[0]!r} holds labels or single words, not text, and the columns are "
@@ -76,7 +78,7 @@ def _candidates(cells: Mapping[str, list[object]]) -> list[str]:
     elif found := [key for key in lists if column_key(key) == PARAGRAPHS or not unlabelled]:
         rivals = unlabelled + nested
     else:
-        found, rivals = strings, nested
+        found, rivals = strings + lists, [key for key in nested if key not in lists]
     largest = max((sizes[key] for key in found), default=0)
     return found + [key for key in rivals if sizes[key] > largest]
 
@@ -84,11 +86,16 @@ def _candidates(cells: Mapping[str, list[object]]) -> list[str]:
 def _is_label(key: str, values: list[object]) -> bool:
     """Whether a column holds labels, tags or a text's separate words."""
     strings = [text for text in _strings(values) if text.strip()]
-    is_words = 2 * sum(bool(_ONE_WORD.fullmatch(text)) for text in strings) > len(strings)
+    is_words = _is_words(values)
     if column_key(key) in _SURE_NAMES:
         return is_words and any(is_paragraphs(value) and len(value) > 2 for value in values)
     is_repeated = len(strings) >= _REPEATS * len(set(strings)) > 0
     return is_words or is_repeated or bool(_LABEL_NAME.fullmatch(column_key(key)))
+
+
+def _is_words(values: list[object]) -> bool:
+    strings = [text for text in _strings(values) if text.strip()]
+    return 2 * sum(bool(_ONE_WORD.fullmatch(text)) for text in strings) > len(strings)
 
 
 def _strings(values: Iterable[object]) -> Iterator[str]:

@@ -6,6 +6,7 @@ import pytest
 from planted import varied_prose
 from support import tiny_model
 
+from hrope_hf import TrainConfig, train
 from hrope_hf.analysis import average, compare, corpus_statistics, held_out_loss, run_analyses
 
 CORPUS = [varied_prose(seed, words=80) for seed in range(14)]
@@ -35,10 +36,52 @@ def test_names_the_order_of_rows_and_copies_change_no_figure(tokenizer, tmp_path
 
 
 def test_a_copy_with_other_spacing_is_a_copy():
-    corpus = [*CORPUS, *(text.replace("\n", "\r\n") + "\n" for text in CORPUS)]
+    corpus = [*CORPUS, *(text.replace("\n", "\r\n").replace(" ", "\xa0", 1) + "\n" for text in CORPUS)]
     with pytest.warns(UserWarning, match="copies"):
         result = corpus_statistics(corpus, embedding_model=None, draws=20, progress=False)
     assert (result.documents, result.copies) == (14, 14)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    data = write(folder / "notes.jsonl", CORPUS)
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16, "vocab_size": 330}
+
+    def run(name, **settings):
+        own = {} if "from_checkpoint" in settings else shape
+        return train(
+            TrainConfig(data=data, out=folder / name, context=64, **{"max_steps": 1, **own, **settings})
+        )
+
+    return data, run, run("first")
+
+
+def test_training_text_is_not_taken_for_held_out_text(trained, recwarn):
+    data, _, checkpoint = trained
+    held_out_loss(checkpoint, data, split="validation", **QUICK)
+    held_out_loss(checkpoint, [varied_prose(seed) for seed in range(100, 114)], **QUICK)
+    assert not [found for found in recwarn if "was trained on" in str(found.message)]
+    with pytest.warns(UserWarning, match="trained on most of these documents.*--split validation"):
+        held_out_loss(checkpoint, data, **QUICK)
+
+
+def test_another_optimizer_or_another_past_is_no_seed(trained):
+    data, run, first = trained
+
+    def mean(*checkpoints):
+        return average([held_out_loss(one, data, split="all", **QUICK) for one in checkpoints])
+
+    with pytest.raises(ValueError, match="differ in Trainer's arguments"):
+        mean(first, run("sgd", seed=1, trainer={"optim": "sgd"}))
+    starts = first, run("longer", seed=1, max_steps=2)
+    with pytest.raises(ValueError, match="differ in earlier training"):
+        mean(*(run(f"tuned-{seed}", seed=seed, from_checkpoint=start) for seed, start in enumerate(starts)))
+
+
+def test_a_model_that_is_told_to_look_ahead_gives_no_loss(tokenizer):
+    with pytest.raises(ValueError, match="not a causal language model"):
+        held_out_loss(tiny_model(tokenizer, is_causal=False), CORPUS, tokenizer=tokenizer, **QUICK)
 
 
 @pytest.fixture
