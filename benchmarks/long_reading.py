@@ -128,10 +128,10 @@ def sinks(job: Job) -> PreTrainedModel:
     return model
 
 
-def self_extend(job: Job) -> PreTrainedModel:
-    """Every pair of a far key follows its position over a group size, and no logit is scaled."""
+def self_extend(job: Job, **fields: float) -> PreTrainedModel:
+    """Every pair of a far key follows its position over a group size."""
     model = job.extended("block")
-    model.config.update({"fast_pairs": 0, "far_unit_tokens": 2 * job.args.times, "far_logit_scale": 1.0})
+    model.config.update({"fast_pairs": 0, "far_unit_tokens": 2 * job.args.times, **fields})
     return model
 
 
@@ -139,9 +139,10 @@ METHODS: dict[str, tuple[str, Callable[[Job], PreTrainedModel]]] = {
     "sentence": ("Ours, by sentences", partial(Job.extended, unit="sentence")),
     "paragraph": ("Ours, by paragraphs", partial(Job.extended, unit="paragraph")),
     "block": ("Ours, by equal blocks", partial(Job.extended, unit="block")),
-    "self_extend": ("Self-Extend", self_extend),
+    "self_extend": ("Self-Extend", partial(self_extend, logit_growth=0.0)),
+    "self_extend_scaled": ("Self-Extend, with our factor on the logits", self_extend),
     "yarn": ("YaRN", yarn),
-    "dynamic_ntk": ("Dynamic NTK", lambda job: job.stock(rope_type="dynamic", factor=2.0)),
+    "dynamic_ntk": ("Dynamic NTK", lambda job: job.stock(rope_type="dynamic", factor=1.0)),
     "sinks": ("A window with sinks", sinks),
     "plain": ("Plain", Job.stock),
 }
@@ -187,7 +188,7 @@ def tables(saved: Saved) -> list[str]:
 def draw(saved: Saved) -> Figure:
     figure, (row,) = panels(1, len(saved), width=3.5, height=3.2)
     for axes, (corpus, methods) in zip(row, saved.items(), strict=True):
-        shown = [method for method in methods if method not in ("paragraph", "block")]
+        shown = [method for method in methods if method not in ("paragraph", "block", "self_extend_scaled")]
         for index, method in enumerate(shown):
             loss = methods[method]["loss"]
             bins = [(start, stop) for start, stop in pairwise(loss.edges) if start >= 256]

@@ -20,7 +20,7 @@ from .model.configuration_hrope import Conversion, FarUnit, rotary_size
 from .model.extension import sliding_windows
 from .model.families import FAMILIES
 from .model.modeling_hrope import model_class
-from .model.rotary import HRopeRotary
+from .model.rotary import HRopeRotary, stock_rope
 from .model.segmenter_rules import Rules
 from .model.source_license import FILES, is_license_name
 from .model.tokenization_hrope import HRopeTokenizer
@@ -177,6 +177,7 @@ def _extension_fields(
         rope["factor"] = (
             stated / rope["original_max_position_embeddings"]
         )  # or it would follow the new length
+    turns = stock_rope(config)[0] * trained / math.tau
     return {
         "rope_parameters": rope,
         "rotary_layout": "flat",
@@ -184,8 +185,9 @@ def _extension_fields(
         "trained_length": trained,
         "far_unit": far_unit,
         "near_window": min(NEAR_WINDOW, trained // 4),
-        "fast_pairs": rotary_size(config) // 4,
-        "far_logit_scale": 1.1,
+        # Training showed such a pair every angle, so no distance is new to it.
+        "fast_pairs": int((turns[:-1] >= 2).sum()),
+        "logit_growth": 0.1,
     }
 
 

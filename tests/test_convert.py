@@ -141,7 +141,9 @@ def test_a_pretrained_model_keeps_its_logits_and_nearly_its_loss(name, nats):
     input_ids = tokenizer(prose(1, 12), return_tensors="pt").input_ids
     expected = stock(input_ids, labels=input_ids)
     assert_close(exact(input_ids).logits, expected.logits, atol=1e-4, rtol=0)
-    assert abs(convert(stock)[0](input_ids, labels=input_ids).loss - expected.loss) < nats
+    assert (
+        abs(convert(stock, corpus=[prose(1, 12)])[0](input_ids, labels=input_ids).loss - expected.loss) < nats
+    )
     assert exact.config.source_metadata["base_model"] == name
 
 

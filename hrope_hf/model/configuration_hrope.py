@@ -41,7 +41,6 @@ POSITIVE_FIELDS = (
     "paragraph_top_frequency",
     "sentence_top_frequency",
     "token_top_frequency",
-    "far_logit_scale",
 )
 
 
@@ -91,7 +90,7 @@ class HRopeConfigMixin(ConfigBase):
     far_unit_tokens: float | int | None = None
     near_window: int = 512
     fast_pairs: int = 0
-    far_logit_scale: float | int = 1.0
+    logit_growth: float | int = 0.0
     source_metadata: dict | None = None
     rules: str | None = None
     paragraph_markers: list[str] | None = None
@@ -233,6 +232,8 @@ class HRopeConfigMixin(ConfigBase):
             )
         if not 1 <= (self.far_unit_tokens or 0) < math.inf:
             raise ValueError(f"far_unit_tokens must be at least 1, not {self.far_unit_tokens}.")
+        if not 0 <= self.logit_growth < math.inf:
+            raise ValueError(f"logit_growth must be 0 or more, not {self.logit_growth}.")
         if not 0 <= self.fast_pairs < self.rotary_pairs:
             raise ValueError(f"fast_pairs must be from 0 to {self.rotary_pairs - 1}, not {self.fast_pairs}.")
 
@@ -304,8 +305,8 @@ class HRopeConfig(HRopeConfigMixin, LlamaConfig):
             and in a sentence by which it scaled the source's frequencies.
         trained_length, far_unit, far_unit_tokens: Set by `convert(mode="extend")`: the source's length, the
             unit by which far keys are placed, and its mean tokens.
-        near_window, fast_pairs, far_logit_scale: Likewise: the distance from which a key is far, the pairs
-            that follow tokens even then, and the factor on the logits of queries past the trained length.
+        near_window, fast_pairs, logit_growth: Likewise: the distance from which a key is far, the pairs that
+            follow tokens even then, and g in the factor 1 + g ln(tokens / trained length) on later logits.
         source_metadata: Set by `convert`: the source's `base_model` name, licence and licence files.
         rules, paragraph_markers, require_ids, segmenter_shape, segmenter_bytes: Set by `bind_tokenizer`.
         format_version: The checkpoint format. A newer one than this code knows is refused.

@@ -136,8 +136,9 @@ class Extension:
         lead = config.near_window - config.near_window * trained // (2 * config.max_position_embeddings)
         turn = partial(_turn, momenta[TOKEN_ROW].to(positions.device), config.fast_pairs)
         turns = turn(offsets + lead), turn(of_keys("far_offset", offsets))
-        settings = config.near_window, config.far_logit_scale
-        far = FarPass(*turns, keys_seen, is_past, first, *settings, some_past, all_past)
+        # More keys flatten a softmax, and a gain that grows with their log makes up for it.
+        scales = 1 + config.logit_growth * torch.where(is_past, seen / trained, 1).log()[:, None, :, None]
+        far = FarPass(*turns, keys_seen, is_past, scales, first, config.near_window, some_past, all_past)
         return partial(attend, stock, far), offsets
 
 

@@ -17,7 +17,7 @@ from transformers.utils.generic import maybe_autocast
 
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
 
-BLOCK = 256  # queries at a time
+BLOCK = 128  # queries at a time
 EXTRA = 8  # dimensions added to a head for the fused kernels, which want a multiple of eight
 DIGITS = 3  # of those, the ones that carry a float32 sum through half precision
 UNIT = 256  # of that sum, which may be beyond float16's range
@@ -65,9 +65,9 @@ class FarPass(NamedTuple):
     keys: Turn
     seen: Tensor  # [batch, keys]: the real tokens of each key's document so far
     is_past: Tensor  # bool [batch, queries]: at or after the trained length
+    logit_scales: Tensor  # [batch, 1, queries, 1]
     first: int | Tensor  # the first query's place among the keys
     window: int
-    logit_scale: float
     some_past: int  # no query before this one is past
     all_past: int  # every query from this one on is
 
@@ -107,23 +107,32 @@ def attend(
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     softcap, drop = kwargs.get("softcap"), kwargs.get("dropout") or 0.0
     fused_from = count if softcap or drop else far.all_past
-    stretches: list[tuple[int, int, Callable[[slice, Tensor], Tensor]]] = []
-    if far.some_past < fused_from:
-        general = partial(_general, far, _exact(key), far.keys.slow(key), value, mask, scale, softcap, drop)
-        stretches.append((far.some_past, fused_from, general))
-    if fused_from < count:
-        widened = _widened(far.keys.apply(key), value, query.shape[1] // key.shape[1])
-        stretches.append((fused_from, count, partial(_fused, far, key, value, *widened, mask, scale)))
     has_gradient = any(states.requires_grad for states in (query, key, value))
     # Scores are float32, as inside torch's kernels: Pythia's run to tens of thousands.
     with maybe_autocast(query.device.type, enabled=False):
-        for start, stop, block in stretches:
-            # Kept for the backward pass, the blocks' scores would add up to T × T.
-            run = partial(checkpoint, block, use_reentrant=False) if has_gradient else block
-            for first in range(start, stop, BLOCK):
-                rows = slice(first, min(first + BLOCK, stop))
-                outputs.append(run(rows, query[:, :, rows]).transpose(1, 2))
+        if far.some_past < fused_from:
+            general = partial(
+                _general, far, _exact(key), far.keys.slow(key), value, mask, scale, softcap, drop
+            )
+            mixed = query[:, :, far.some_past : fused_from]
+            outputs.append(_in_blocks(general, far.some_past, mixed, has_gradient).transpose(1, 2))
+        if fused_from < count:
+            late = query[:, :, fused_from:]
+            outputs.append(_fused(far, late, key, value, mask, scale, has_gradient).transpose(1, 2))
     return torch.cat(outputs, dim=1), None
+
+
+def _in_blocks(
+    block: Callable[[slice, Tensor], Tensor], start: int, query: Tensor, has_gradient: bool
+) -> Tensor:
+    """`block(rows, their queries)` for the queries from `start` on, joined."""
+    # Kept for the backward pass, the blocks' scores would add up to T × T.
+    run = partial(checkpoint, block, use_reentrant=False) if has_gradient else block
+    parts = query.split(BLOCK, dim=2)
+    firsts = range(start, start + query.shape[2], BLOCK)
+    return torch.cat(
+        [run(slice(at, at + part.shape[2]), part) for at, part in zip(firsts, parts, strict=True)], dim=2
+    )
 
 
 def _general(
@@ -141,8 +150,7 @@ def _general(
     """Both scores of every pair. It serves decoding, capped logits, dropout and rows of unlike lengths."""
     seen, turn = slice(far.reach(rows)), far.queries.rows(rows)
     is_past = far.is_past[:, None, rows, None].to(query.device)
-    query = _exact(query) * scale
-    query = torch.where(is_past, query * far.logit_scale, query)
+    query = _exact(query) * (scale * far.logit_scales[:, :, rows]).to(query.device)
     slow = turn.slow(query)
     fast = turn.with_slow(query, *[torch.zeros_like(slow[0])] * 2)
     # One product for both, so that a decoding step reads the cache once and never copies it whole.
@@ -155,20 +163,19 @@ def _general(
     scores = torch.where(is_past & is_far, distant, near)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    weights = _hide(scores, _distances(far, rows, seen, query.device) < 0, mask, rows, seen).softmax(-1)
+    is_later = _distances(far, rows, seen, query.device) < 0
+    weights = (scores + _bias(is_later, mask, rows, seen, scores.dtype)).softmax(-1)
     return _times(dropout(weights.to(value.dtype), drop), value[:, :, seen])
 
 
 def _fused(
     far: FarPass,
+    query: Tensor,
     key: Tensor,
     value: Tensor,
-    far_keys: Tensor,
-    far_values: Tensor,
     mask: Tensor | None,
     scale: float,
-    rows: slice,
-    query: Tensor,
+    has_gradient: bool,
 ) -> Tensor:
     """The far keys go through torch's fused attention, with one more key that stands for all the near ones.
 
@@ -176,30 +183,53 @@ def _fused(
     the near keys' log-sum-exp, and its value reports the share of attention that it got.
     """
     assert isinstance(far.first, int)
-    scale *= far.logit_scale
-    near = slice(max(0, far.first + rows.start - far.window + 1), far.reach(rows))
+    near = _in_blocks(partial(_near, far, key, value, mask, scale), far.all_past, query, has_gradient)
+    near_output, query = near.tensor_split([value.shape[-1]], dim=-1)
+    distant = slice(key.shape[2] - far.window)
+    keys, values = _widened(
+        far.keys.apply(key)[:, :, distant], value[:, :, distant], query.shape[1] // key.shape[1]
+    )
+
+    def masked(rows: slice, queries: Tensor) -> Tensor:
+        seen = slice(max(0, far.reach(rows) - far.window))
+        hidden = _distances(far, rows, seen, queries.device) < far.window
+        bias = pad(_bias(hidden, mask, rows, seen, queries.dtype), (1, 0))
+        visible = (states[:, :, : bias.shape[-1]] for states in (keys, values))
+        return scaled_dot_product_attention(queries, *visible, attn_mask=bias, scale=scale)
+
+    if mask is None:
+        # Behind some idle queries it is plain causal attention, which has the fastest kernels.
+        idle = keys.shape[2] - query.shape[2]
+        output = scaled_dot_product_attention(
+            pad(query, (0, 0, idle, 0)), keys, values, is_causal=True, scale=scale
+        )
+        output = output[:, :, idle:]
+    else:
+        output = _in_blocks(masked, far.all_past, query, has_gradient)
+    return torch.addcmul(output[..., :-EXTRA], output[..., -1:], near_output)
+
+
+def _near(
+    far: FarPass, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, rows: slice, query: Tensor
+) -> Tensor:
+    """Side by side: attention over the near keys alone, and the far query with their log-sum-exp."""
+    query = (query * far.logit_scales[:, :, rows].to(query.device)).to(query.dtype)
+    near = slice(max(0, far.reach(slice(rows.start)) - far.window + 1), far.reach(rows))
     distances = _distances(far, rows, near, query.device)
     scores = _times(_exact(query) * scale, _exact(key[:, :, near]).mT)
-    scores = _hide(scores, (distances < 0) | (distances >= far.window), mask, rows, near)
+    scores = scores + _bias((distances < 0) | (distances >= far.window), mask, rows, near, scores.dtype)
     weights = scores.softmax(-1)
-    top, place = scores.max(-1, keepdim=True)
+    if scores.requires_grad:
+        total = scores.logsumexp(-1, keepdim=True)
+    else:  # The same value sooner, but its gradient is wrong where two weights round to one.
+        total = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
     # Padding may see no key at all, and its sum must still fit half precision.
-    rest = ((top - weights.gather(-1, place).log()) / (scale * UNIT)).clamp(min=-LARGEST)
-    digits = []
+    rest = (total / (scale * UNIT)).clamp(min=-LARGEST)
+    parts = [_times(weights.to(value.dtype), value[:, :, near]), far.queries.rows(rows).apply(query)]
     for _ in range(DIGITS):
-        digits.append(rest.to(query.dtype))
-        rest = rest - digits[-1]
-    far_query = pad(torch.cat([far.queries.rows(rows).apply(query), *digits], dim=-1), (0, EXTRA - DIGITS))
-
-    distant = slice(max(0, far.reach(rows) - far.window))
-    hidden = _distances(far, rows, distant, query.device) < far.window
-    bias = pad(_hide(query.new_zeros(1, 1, 1, 1), hidden, mask, rows, distant), (1, 0))
-    seen = bias.shape[-1]
-    output = scaled_dot_product_attention(
-        far_query, far_keys[:, :, :seen], far_values[:, :, :seen], attn_mask=bias, scale=scale
-    )
-    near_output = _times(weights.to(value.dtype), value[:, :, near])
-    return torch.addcmul(output[..., :-EXTRA], output[..., -1:], near_output)
+        parts.append(rest.to(query.dtype))
+        rest = rest - parts[-1]
+    return pad(torch.cat(parts, dim=-1), (0, EXTRA - DIGITS))
 
 
 def _widened(keys: Tensor, values: Tensor, groups: int) -> tuple[Tensor, Tensor]:
@@ -220,14 +250,14 @@ def _distances(far: FarPass, rows: slice, keys: slice, device: torch.device) -> 
     return far.places(rows).to(places)[:, None] - places
 
 
-def _hide(scores: Tensor, hidden: Tensor, mask: Tensor | None, rows: slice, keys: slice) -> Tensor:
-    """Apply `hidden`, and the stock decoder's mask, which is boolean or added."""
-    least = torch.finfo(scores.dtype).min
-    if mask is not None and mask.dtype != torch.bool:
-        scores = (scores + mask[:, :, rows, keys].to(scores.dtype)).clamp(min=least)
-    elif mask is not None:
+def _bias(hidden: Tensor, mask: Tensor | None, rows: slice, keys: slice, dtype: torch.dtype) -> Tensor:
+    """What to add to the scores, for `hidden` and for the stock decoder's mask, which is boolean or added."""
+    least, added = torch.finfo(dtype).min, hidden.new_zeros(1, 1, 1, 1, dtype=dtype)
+    if mask is not None and mask.dtype == torch.bool:
         hidden = hidden | ~mask[:, :, rows, keys]
-    return torch.where(hidden, least, scores)
+    elif mask is not None:
+        added = mask[:, :, rows, keys].to(dtype).clamp(min=least)
+    return torch.where(hidden, least, added)
 
 
 def _exact(states: Tensor) -> Tensor:

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 from transformers import initialization as init
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from .configuration_hrope import HRopeConfig
+from .configuration_hrope import HRopeConfig, rotary_size
 from .definition import changed_fields, checksums
 from .running import in_float64
 from .variants import LAYOUTS, PARAGRAPH_ROW, SENTENCE_ROW, TOKEN_ROW
@@ -23,11 +24,11 @@ def _ladder(pairs: int, base: float) -> torch.Tensor:
     return 1.0 / base ** (torch.arange(0, 2 * pairs, 2, dtype=torch.float32, device="cpu") / (2 * pairs))
 
 
-def _stock_rope(config: HRopeConfig) -> tuple[torch.Tensor, float]:
+def stock_rope(config: PreTrainedConfig) -> tuple[torch.Tensor, float]:
     """The frequencies [pairs] and the factor on cos and sin of the stock model with this config."""
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
-        return _ladder(config.rotary_pairs, rope["rope_theta"]), 1.0
+        return _ladder(rotary_size(config) // 2, rope["rope_theta"]), 1.0
     with torch.device("cpu"):
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
@@ -37,10 +38,10 @@ def initial_momenta(config: HRopeConfig) -> torch.Tensor:
     momenta = torch.zeros(3, config.rotary_pairs, dtype=torch.float32, device="cpu")
     split = list(config.rotary_split or ())
     if not config.has_structure_rows or config.conversion == "exact":
-        momenta[TOKEN_ROW] = _stock_rope(config)[0]
+        momenta[TOKEN_ROW] = stock_rope(config)[0]
     elif config.conversion == "axial":
         # The source's pairs run from fast to slow, and keep their places.
-        tokens, sentences, paragraphs = _stock_rope(config)[0].split(split[::-1])
+        tokens, sentences, paragraphs = stock_rope(config)[0].split(split[::-1])
         paragraph_tokens, sentence_tokens = config.conversion_unit_tokens or ()
         blocks = [tokens, sentences * sentence_tokens, paragraphs * paragraph_tokens]
         momenta = torch.block_diag(*(block[None] for block in blocks)).flip(0)
@@ -85,7 +86,7 @@ class HRopeRotary(nn.Module):
         """Fill whatever a checkpoint didn't: transformers' `init` functions skip loaded tensors."""
         with torch.no_grad():
             init.copy_(self.momenta, initial_momenta(config))
-            init.constant_(self.attention_scaling, _stock_rope(config)[1])
+            init.constant_(self.attention_scaling, stock_rope(config)[1])
             init.copy_(self.definition, torch.tensor(checksums(config), device="cpu"))
             if self.momenta_bias is not None:
                 init.zeros_(self.momenta_bias)

@@ -49,7 +49,8 @@ def text_of(tokenizer, count, text=None):
 def reference(source, config, units):
     """The source, with every score of one unpadded text worked out from unrotated queries and keys."""
     model, places = copy.deepcopy(source), torch.arange(len(units))
-    rotary, fast = model.base_model.rotary_emb, config.fast_pairs
+    rotary = model.base_model.rotary_emb
+    fast = sum(math.tau / frequency <= TRAINED / 2 for frequency in rotary.inv_freq.tolist())
     rate = TRAINED / 2 / LENGTH
     cap = places.clamp(max=LENGTH) * (TRAINED - WINDOW) / LENGTH
     far_place = torch.minimum(units * round(config.far_unit_tokens * TRAINED) / (2 * LENGTH), cap).floor()
@@ -70,7 +71,9 @@ def reference(source, config, units):
             if sliding_window is None:
                 far = turned(query, far_place + WINDOW * (1 - rate)) @ turned(key, far_place).mT
                 scores = torch.where(is_past & (distance >= WINDOW), far, scores)
-                scores = torch.where(is_past, scores * config.far_logit_scale, scores)
+                scores = torch.where(
+                    is_past, scores * (1 + 0.1 * ((places[:, None] + 1) / TRAINED).log()), scores
+                )
         scores = softcap * torch.tanh(scores * scaling / softcap) if softcap else scores * scaling
         hidden = (distance < 0) | (distance >= (sliding_window or math.inf))
         return (scores.masked_fill(hidden, -math.inf).softmax(-1) @ value).transpose(1, 2), None

@@ -215,7 +215,7 @@ def test_a_run_of_an_earlier_release_resumes_as_it_began(run, tmp_path, request,
     del plan["tuning"]
     (tmp_path / "run" / "unfinished.json").write_text(json.dumps(plan))
     request.getfixturevalue("as_on_a_gpu")
-    monkeypatch.setattr("hrope_hf.training.starting_point.choose_rules", lambda _: "code")
+    monkeypatch.setattr("hrope_hf.training.starting_point.default_rules", lambda *_: "code")
     assert_close(weights(run(save_steps=2, resume=True)), weights(expected), atol=0, rtol=0)
 
 
