@@ -5,7 +5,7 @@ OUT ?= runs/demo
 # One thread each, since pytest-xdist runs a worker on each core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow gpu lint install
+.PHONY: demo test test-slow gpu lint docs install
 
 demo: $(VENV)/.installed
 	$(BIN)/hrope study --preset demo --out "$(OUT)" --resume
@@ -28,6 +28,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build
 
 install: $(VENV)/.installed-dev
 

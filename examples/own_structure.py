@@ -3,7 +3,7 @@
     python examples/own_structure.py --out runs/own                  # the standard library's functions
     python examples/own_structure.py --data my-project --out runs/own  # a folder of .md and .py files
 
-A splitter that looks ahead can leak the next token: see "Your own structure" in docs/data.md.
+A splitter that looks ahead can leak the next token: see docs/structure.md.
 """
 
 import argparse

@@ -9,7 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.report.drawing import figure_bytes
 
-from . import figures, tables
+from . import figures, findings, tables
 from .arms import ARMS
 from .cells import estimate
 from .claims import Arms, claims
@@ -31,7 +31,8 @@ def page_texts(arms: Arms) -> dict[Path, str]:
     )
     counts = Counter(claim.verdict for claim in claims(arms))
     template = environment.get_template("results.md.jinja")
-    page = template.render(arms=arms, tables=tables, counts=counts, estimate=estimate, depth_gap=depth_gap)
+    names = {"tables": tables, "findings": findings, "estimate": estimate, "depth_gap": depth_gap}
+    page = template.render(arms=arms, counts=counts, **names)
     readme = _HEADLINE.sub(lambda _: f"{tables.headline(arms)}\n", (ROOT / "README.md").read_text("utf-8"))
     return {ROOT / "docs" / "results.md": page, ROOT / "README.md": readme}
 

@@ -32,12 +32,12 @@ def _loss(arm: Saved) -> str:
 
 def headline(arms: Arms) -> str:
     pairs = [pair(arms, corpus) for corpus in CORPORA]
+    flats = [(arms[f"{corpus}/{PAIR[0]}"], arms[f"{corpus}/flat"]) for corpus in CORPORA]
     rows = [
-        ["Depth of `hrope_axial`", *(estimate(hrope["depth"]) for hrope, _ in pairs)],
-        ["Depth of its control, `rand_axial`", *(estimate(control["depth"]) for _, control in pairs)],
-        ["Gap, each on its own labels", *(estimate(depth_gap(*both)) for both in pairs)],
-        ["Gap, both on the text's labels", *(estimate(depth_gap(*both, "depth_text")) for both in pairs)],
-        ["The paper's gap (the last on OpenWebText)", *map(number, paper.GAP.values())],
+        ["hRoPE's loss less ordinary RoPE's", *(estimate(loss_gap(*both)) for both in flats)],
+        ["hRoPE's loss less its control's", *(estimate(loss_gap(*both)) for both in pairs)],
+        ["hRoPE's depth less its control's", *(estimate(depth_gap(*both)) for both in pairs)],
+        ["The same in the paper (the last on OpenWebText)", *map(number, paper.GAP.values())],
     ]
     return table(["", *CORPUS_NAMES.values()], rows)
 
@@ -85,9 +85,9 @@ def checks(arms: Arms) -> str:
         others = [number(depth.baseline_depths[name]) for name in ("all_pairs", "linear")]
         answers = map(answer, (depth.has_compression, depth.has_well))
         seeds = ", ".join(map(number, depth.seed_depths))
-        figures = [number(depth.floor_depth), *others, number(depth.vertex_depth)]
+        figures = [number(depth.floor_depth), *others]
         rows.append([*names, seeds, depth.depth_at, *answers, *figures])
-    columns = ["Each seed", "k", "Compression", "Well", "Floor", "`all_pairs`", "`linear`", "Vertex"]
+    columns = ["Each seed", "k", "Compression", "Well", "Floor", "`all_pairs`", "`linear`"]
     return table(["Corpus", "Model", *columns], rows)
 
 
@@ -103,11 +103,18 @@ def against_hrope(arms: Arms) -> str:
     rows = []
     for names, arm in _each(arms, (PAIR[1], "flat")):
         hrope = pair(arms, arm.corpus)[0]
-        figures = (loss_gap(hrope, arm), arm["shuffle_text"], shuffle_gap(hrope, arm))
-        rows.append([*names, *map(estimate, figures)])
-    return table(
-        ["Corpus", "Model", "hRoPE's loss minus its", "Its shuffle", "hRoPE's shuffle minus its"], rows
-    )
+        loss, shuffles = loss_gap(hrope, arm), (arm["shuffle_text"], shuffle_gap(hrope, arm))
+        rows.append([*names, estimate(loss), number(loss.detectable, spec=".3f"), *map(estimate, shuffles)])
+    columns = ["hRoPE's loss minus its", "Detectable", "Its shuffle", "hRoPE's shuffle minus its"]
+    return table(["Corpus", "Model", *columns], rows)
+
+
+def vertices(arms: Arms) -> str:
+    rows = []
+    for (corpus, model), (names, arm) in zip(product(CORPORA, PAIR), _each(arms, PAIR), strict=True):
+        depth = arm["depth"]
+        rows.append([*names, number(paper.DEPTH[model][corpus]), number(depth.vertex_depth), number(depth.depth)])
+    return table(["Corpus", "Model", "The paper's vertex", "Our vertex", "Our lowest point"], rows)
 
 
 def statistics(arms: Arms) -> str:

@@ -30,6 +30,7 @@ SMALLER = {
     "study": f"{SAMPLE} --max-steps 2 --num-hidden-layers 1 {LESS_TRAINING}",
     "publish": "--dry-run",
     "segment": "",
+    "report": "",
 }
 # These install, log in or launch several processes. .ci/run and the tests of processes cover most of them.
 NOT_RUN = ("make", "pip", "hf", "torchrun", "accelerate")
@@ -51,7 +52,7 @@ def commands(script):
 def run(program, *words):
     if program == "hrope":
         # The paper preset's corpora are on the Hub.
-        smaller = "--dry-run" if "paper" in words else SMALLER[words[0]]
+        smaller = "--dry-run --data notes=notes.jsonl" if "paper" in words else SMALLER[words[0]]
         assert main([*words, *smaller.split()]) == 0, words
         return
     # Benchmarks and the replication take from minutes to hours, so only their flags are checked.

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hrope_hf import StudyConfig, analysis, load_corpus, run_study
 from hrope_hf.analysis import CorpusRecord, DepthResult, Results, Run
-from replication import contrasts, verdicts
+from replication import contrasts, findings, verdicts
 from replication.arms import ARMS, CORPORA, PAIR, Arm, run_arm
 from replication.cards import CARDS
 from replication.cells import estimate, number
@@ -126,6 +126,12 @@ def test_verdicts_on_no_effect_and_on_wells():
     assert well_verdict([-1, -2, -3, -4], has_well=False) == NOT_REPRODUCED
     assert well_verdict([-1, -2, -3], has_well=False) == UNRESOLVED
     assert well_verdict([-1, -2, -2, -1.9], has_well=False, rebound=0.1) == UNRESOLVED
+
+
+def test_a_finding_words_each_side_of_zero():
+    intervals = {"code": (-2, -1), "wikitext2": (-1, 1), "web": None}
+    assert findings.sides(intervals.get, "lower", "higher") == "lower on Code; not shown to differ on WikiText-2 and Web"
+    assert findings.sides(lambda _: (1, 2), "lower", "higher") == "higher on every corpus"
 
 
 def test_an_arm_that_measures_another_names_the_missing_checkpoint(tmp_path):

@@ -1,1 +1,1 @@
-"""The paths that tokens take through the layers. docs/curvature.md and docs/deflection.md are the guides."""
+"""The paths that tokens take through the layers. docs/curvature.md is the guide."""

@@ -1,0 +1,12 @@
+"""A MkDocs hook: the README is the manual's first page."""
+
+from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
+    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    return files
