@@ -4,7 +4,7 @@
     python benchmarks/analysis_speed.py --device cuda
     python benchmarks/analysis_speed.py --parts attention edits --layers 30
 
-TransformerLens and nnsight are timed too if they can be imported; docs/benchmarks.md says how to install them.
+TransformerLens and nnsight are timed too if they can be imported; see docs/benchmarks.md.
 """
 
 import argparse

@@ -23,7 +23,9 @@ def sides(interval_on: Callable[[str], Interval | None], below: str, above: str)
 
 
 def loss(arms: Arms, other: str) -> str:
-    return sides(lambda name: loss_gap(pair(arms, name)[0], arms[f"{name}/{other}"]).interval, "lower", "higher")
+    return sides(
+        lambda name: loss_gap(pair(arms, name)[0], arms[f"{name}/{other}"]).interval, "lower", "higher"
+    )
 
 
 def depth(arms: Arms, other: str, labels: str) -> str:

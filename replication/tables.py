@@ -113,7 +113,9 @@ def vertices(arms: Arms) -> str:
     rows = []
     for (corpus, model), (names, arm) in zip(product(CORPORA, PAIR), _each(arms, PAIR), strict=True):
         depth = arm["depth"]
-        rows.append([*names, number(paper.DEPTH[model][corpus]), number(depth.vertex_depth), number(depth.depth)])
+        rows.append(
+            [*names, number(paper.DEPTH[model][corpus]), number(depth.vertex_depth), number(depth.depth)]
+        )
     return table(["Corpus", "Model", "The paper's vertex", "Our vertex", "Our lowest point"], rows)
 
 

@@ -130,7 +130,10 @@ def test_verdicts_on_no_effect_and_on_wells():
 
 def test_a_finding_words_each_side_of_zero():
     intervals = {"code": (-2, -1), "wikitext2": (-1, 1), "web": None}
-    assert findings.sides(intervals.get, "lower", "higher") == "lower on Code; not shown to differ on WikiText-2 and Web"
+    assert (
+        findings.sides(intervals.get, "lower", "higher")
+        == "lower on Code; not shown to differ on WikiText-2 and Web"
+    )
     assert findings.sides(lambda _: (1, 2), "lower", "higher") == "higher on every corpus"
 
 

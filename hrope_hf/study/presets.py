@@ -18,7 +18,7 @@ PRESETS: dict[Preset, Record] = {
         "analyses": _CORE_ANALYSES,
         "max_documents": 100,
         "max_windows_per_document": 1,
-        "window_limits": {"depth": 12},
+        "window_limits": {"depth": 8},
     },
     # A positive control: the same pipeline, on text that is made to need paragraphs.
     "control": {

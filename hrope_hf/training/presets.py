@@ -19,7 +19,7 @@ _SMALL: Record = {
 }
 
 SIZES: dict[Preset, Record] = {
-    "demo": {**_SMALL, "batch_size": 2, "max_steps": 500, "warmup_steps": 20, "max_eval_windows": 128},
+    "demo": {**_SMALL, "batch_size": 2, "max_steps": 400, "warmup_steps": 20, "max_eval_windows": 64},
     "control": {
         **_SMALL,
         "num_hidden_layers": 2,
