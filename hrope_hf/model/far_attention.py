@@ -194,8 +194,10 @@ def _fused(
         seen = slice(max(0, far.reach(rows) - far.window))
         hidden = _distances(far, rows, seen, queries.device) < far.window
         bias = pad(_bias(hidden, mask, rows, seen, queries.dtype), (1, 0))
-        visible = (states[:, :, : bias.shape[-1]] for states in (keys, values))
-        return scaled_dot_product_attention(queries, *visible, attn_mask=bias, scale=scale)
+        visible = slice(bias.shape[-1])
+        return scaled_dot_product_attention(
+            queries, keys[:, :, visible], values[:, :, visible], attn_mask=bias, scale=scale
+        )
 
     if mask is None:
         # Behind some idle queries it is plain causal attention, which has the fastest kernels.
