@@ -82,7 +82,7 @@ def test_an_indexing_can_be_added(first, tmp_path):
     ("change", "message"),
     [
         ({"preset": "small"}, "preset was 'demo'"),
-        ({"window_limits": {"depth": 1}}, r"window_limits\['depth'\] was 12"),
+        ({"window_limits": {"depth": 1}}, r"window_limits\['depth'\] was 8"),
         ({"per_corpus": {"notes": {"rules": "lines"}}}, r"per_corpus\['notes'\] was"),
         ({"top_frequencies": [0.5]}, "sweeping"),
     ],
