@@ -41,8 +41,14 @@ class Turn(NamedTuple):
     def slow(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """The two halves of the slow pairs of `states` [batch, heads, T, head], turned."""
         x, y = (_exact(states[..., half]).contiguous() for half in self._halves())
-        cos, sin = self.cos.to(x), self.sin.to(x)
-        return torch.addcmul(x * cos, y, sin, value=-1), torch.addcmul(y * cos, x, sin)
+        return _turned(x, y, self.cos.to(x), self.sin.to(x))
+
+    def slow_columns(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """`slow`, transposed. A product gathers a few numbers from each key sooner than a copy does."""
+        eye = torch.eye(2 * self.pairs, dtype=keys.dtype, device=keys.device)
+        picks = torch.cat([eye[half] for half in self._halves()]).expand(*keys.shape[:2], -1, -1)
+        x, y = (picks @ keys[..., : 2 * self.pairs].mT).chunk(2, dim=2)
+        return _turned(x, y, self.cos.to(x).mT.contiguous(), self.sin.to(x).mT.contiguous())
 
     def with_slow(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
         first, second = self._halves()
@@ -111,9 +117,9 @@ def attend(
     # Scores are float32, as inside torch's kernels: Pythia's run to tens of thousands.
     with maybe_autocast(query.device.type, enabled=False):
         if far.some_past < fused_from:
-            general = partial(
-                _general, far, _exact(key), far.keys.slow(key), value, mask, scale, softcap, drop
-            )
+            wide = _exact(key)
+            slow = far.keys.slow_columns(wide)
+            general = partial(_general, far, wide, slow, value, mask, scale, softcap, drop)
             mixed = query[:, :, far.some_past : fused_from]
             outputs.append(_in_blocks(general, far.some_past, mixed, has_gradient).transpose(1, 2))
         if fused_from < count:
@@ -156,7 +162,7 @@ def _general(
     # One product for both, so that a decoding step reads the cache once and never copies it whole.
     near, distant = _times(torch.cat([query, fast], dim=2), key[:, :, seen].mT).chunk(2, dim=2)
     for part, keys in zip(slow, slow_keys, strict=True):
-        distant = distant + _times(part, keys[:, :, seen].mT)
+        distant = distant + _times(part, keys[..., seen])
     # In real tokens, since a row may have padding between its turns.
     last_far = (far.seen.index_select(1, far.places(rows)) - far.window)[:, None, :, None]
     is_far = (far.seen[:, None, None, seen] <= last_far).to(query.device)
@@ -239,6 +245,10 @@ def _widened(keys: Tensor, values: Tensor, groups: int) -> tuple[Tensor, Tensor]
     keys, values = (pad(states, (0, EXTRA, 1, 0)) for states in (keys, values))
     keys[:, :, 0, -EXTRA:], values[:, :, 0, -1] = UNIT, 1
     return repeat_kv(keys, groups), repeat_kv(values, groups)
+
+
+def _turned(x: Tensor, y: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.addcmul(x * cos, y, sin, value=-1), torch.addcmul(y * cos, x, sin)
 
 
 def _times(rows: Tensor, shared: Tensor) -> Tensor:
