@@ -42,6 +42,7 @@ def runs(folder):
     return found
 
 
+@pytest.mark.slow
 def test_a_grown_study_equals_one_that_was_whole_from_the_start(first, tmp_path, monkeypatch):
     out, other = shutil.copytree(first, tmp_path / "out"), write_corpus(tmp_path / "other", start=500)
     whole = {"variants": ["hrope_axial", "flat"], "seeds": [0, 1], "analyses": ["depth", "pooled"]}
