@@ -180,6 +180,9 @@ def test_the_analyses_read_it(stock, axial, tokenizer):
     nats = torch.nn.functional.cross_entropy(axial(tokens).logits[0, :-1], tokens[0, 1:])
     assert losses["true"] == pytest.approx(nats.item(), abs=1e-4) and losses["constant"] != losses["true"]
 
+    if "sliding_window" in FIELDS[family := stock.config.model_type]:
+        # A depth needs keys that are several paragraphs back.
+        axial = woken(stock_model(tokenizer, family, sliding_window=64), tokenizer)
     corpus, options = [varied_prose(seed) for seed in range(12)], {**options, "draws": 50}
     silenced = analysis.well_by_frequency(axial, corpus, **options)
     assert silenced.curve == pytest.approx(analysis.compression_depth(axial, corpus, **options).curve)
