@@ -38,7 +38,8 @@ from .spectra.spectrum import spectrum
 from .subject.subject import Subject
 from .suite import SuiteOutput, run_analyses
 
-import_modules(__name__)
+# The kernel needs Triton, which only CUDA builds of torch bring.
+import_modules(__name__, skip=[f"{__name__}.probes.tiles"])
 
 __all__ = [
     "ANALYSES",

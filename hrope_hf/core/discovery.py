@@ -2,8 +2,10 @@
 
 import importlib
 import pkgutil
+from collections.abc import Container
 
 
-def import_modules(package: str) -> None:
+def import_modules(package: str, skip: Container[str] = ()) -> None:
     for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
-        importlib.import_module(module.name)
+        if module.name not in skip:
+            importlib.import_module(module.name)

@@ -1,0 +1,19 @@
+"""What `pip install` alone gives. The extras that the tests bring would hide a need of them."""
+
+from support import run_python
+
+WITHOUT_EXTRAS = """
+import importlib, pkgutil, sys
+for name in ("triton", "peft", "trl", "lm_eval", "hypothesis", "pytest"):
+    sys.modules[name] = None  # Importing it now fails.
+import hrope_hf
+for module in pkgutil.walk_packages(hrope_hf.__path__, "hrope_hf."):
+    try:
+        importlib.import_module(module.name)
+    except ImportError:
+        print(module.name)
+"""
+
+
+def test_only_the_gpu_kernel_needs_an_extra_to_import():
+    assert run_python("-c", WITHOUT_EXTRAS).split() == ["hrope_hf.analysis.probes.tiles"]
