@@ -1,5 +1,6 @@
 """What `pip install` alone gives. The extras that the tests bring would hide a need of them."""
 
+import pytest
 from support import run_python
 
 WITHOUT_EXTRAS = """
@@ -15,5 +16,6 @@ for module in pkgutil.walk_packages(hrope_hf.__path__, "hrope_hf."):
 """
 
 
+@pytest.mark.slow
 def test_only_the_gpu_kernel_needs_an_extra_to_import():
     assert run_python("-c", WITHOUT_EXTRAS).split() == ["hrope_hf.analysis.probes.tiles"]
