@@ -202,7 +202,8 @@ def _next_steps(evidence: Evidence, gaps: dict[str, GapResult]) -> list[str]:
         size = max(abs(gap.gap or 0), SMALL)
         if seeds > 1 and not gap.excludes_zero and (needed := gap.needed(size)).limit:
             wanted = max(wanted, needed.seeds or 0)
-            steps.append(f"Against {variant}, {needed!r}. There are {gap.documents:,} and {gap.seeds}.")
+            present = f"{gap.documents:,} documents and {gap.seeds} seeds"
+            steps.append(f"Against {variant}, {needed!r}. This study has {present}.")
             if (needed.documents or 0) > gap.documents:
                 steps.append("More documents take a new study, with a higher --max-documents.")
     used = [run.seed for run in evidence.runs(evidence.model) if run.seed is not None]

@@ -46,7 +46,7 @@ def _claim(result: DepthResult) -> str:
 
 
 def summary_text(results: Results) -> str:
-    """The answers, then depths, gaps and effects as aligned columns, and every other result in a line."""
+    """Depths, gaps and effects in columns, other results in a line, and last, still in view, the answers."""
     findings = Findings(results)
     tables = [
         (depth_table(findings), ("Documents", "Interval over")),
@@ -54,8 +54,7 @@ def summary_text(results: Results) -> str:
         (edit_table(findings), ("Sites skipped", "Interval over")),
     ]
     found = answers(findings)
-    parts = [_answer_text(answer) for answer in found]
-    parts += [_as_text(table, left_out) for table, left_out in tables if table.rows]
+    parts = [_as_text(table, left_out) for table, left_out in tables if table.rows]
     lines = [
         f"{corpus}, {model}: depth ({labels} labels) is not identifiable: {result.reason}"
         for corpus, model, labels, result in labelled_depths(findings)
@@ -77,7 +76,7 @@ def summary_text(results: Results) -> str:
     measured = [*findings.averaged(DepthResult), *findings.averaged(EditResult)]
     if covers := sorted({result.uncertainty for _, _, result in measured}):  # type: ignore[attr-defined]
         lines.append(f"Brackets are 95% intervals over {', or '.join(covers)}.")
-    return "\n\n".join([*parts, "\n".join(map(_cell_text, lines))])
+    return "\n\n".join(filter(None, [*parts, "\n".join(map(_cell_text, lines)), *map(_answer_text, found)]))
 
 
 def _answer_text(answer: Answer) -> str:

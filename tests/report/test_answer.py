@@ -142,12 +142,11 @@ def test_the_share_of_depth_that_needs_no_channel_and_a_rising_loss():
     assert answer.findings[5].detail == "hrope_axial's held-out loss rose from 2.000 at step 2 to 2.500."
 
 
-def test_the_page_and_the_terminal_open_with_the_answer():
+def test_the_page_opens_with_the_answer_and_the_terminal_ends_with_it():
     results = study({"hrope_axial": (0.1, 0), "flat": (0, 0)}, [0, 1])
     [answer] = answers(Findings(results))
-    assert summary_text(results).splitlines()[:2] == [
-        "Does structure help on notes? (hrope_axial)",
-        answer.conclusion,
-    ]
+    results.runs[0].results["other"] = Skipped(reason="Short.")
+    before, _, after = summary_text(results).partition("Does structure help on notes? (hrope_axial)\n")
+    assert "Short." in before and after.startswith(answer.conclusion) and "\n\n" not in after
     header = render_page(results).partition("</header>")[0]
     assert answer.conclusion in header.replace("&#39;", "'")
