@@ -9,9 +9,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from hrope_hf.analysis import load_results
+from hrope_hf.model.variants import VARIANTS
 from hrope_hf.training.memory import keep_freed_memory
 
-from .arms import ARMS, run_arm
+from .arms import ARMS, BUILT_IN, run_arm
 from .cards import save_card
 from .page import write_pages
 from .saved import save_arm
@@ -20,26 +21,27 @@ from .saved import save_arm
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m replication", description=__doc__)
     work = parser.add_mutually_exclusive_group(required=True)
-    work.add_argument("--data", type=Path, help="the folder that holds wikitext2/ and web/")
+    work.add_argument("--data", type=Path, help="the folder that holds the corpora")
     work.add_argument("--page", action="store_true", help="only write the page, from the saved results")
     parser.add_argument("--only", default="*", metavar="PATTERN", help="the arms to run, such as 'code/*'")
     parser.add_argument("--out", type=Path, default=Path("runs/replication"), help="for the full studies")
+    parser.add_argument("--workers", type=int, help="an arm's seeds to run at a time")
     args = parser.parse_args()
 
     arms = [] if args.page else [arm for name, arm in ARMS.items() if fnmatch(name, args.only)]
     if not (arms or args.page):
         parser.error(f"no arm matches {args.only!r}. The arms are: {', '.join(ARMS)}")
-    for corpus in sorted({arm.corpus for arm in arms} - {"code"}):
+    for corpus in sorted({arm.corpus for arm in arms} - BUILT_IN.keys()):
         if not (args.data / corpus).exists():
             parser.error(f"{args.data / corpus} doesn't exist. docs/results.md says what it must hold.")
 
     keep_freed_memory()
     try:
         for arm in arms:
-            folder = run_arm(arm, args.data, args.out)
+            folder = run_arm(arm, args.data, args.out, workers=args.workers)
             study = load_results(folder)
             save_arm(arm, study)
-            if arm.name.startswith("code/"):
+            if arm.name.removeprefix("code/") in VARIANTS:
                 save_card(study, folder)
         write_pages()
     except (ValueError, OSError) as error:

@@ -1,26 +1,35 @@
 """What is trained and measured. An arm is one model on one corpus, with all of its seeds."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from hrope_hf import StudyConfig, convert, load_corpus, run_study
 from hrope_hf.analyze import AnalyzeConfig, run_analysis
+from hrope_hf.core.types import Record
 from hrope_hf.study.presets import PRESETS
 
 CORPORA = ("code", "wikitext2", "web")
+SEEDS = [0, 1, 2]
+BUILT_IN = {"code": "python-stdlib", "control": "cross-references"}
 PAIR = ("hrope_axial", "rand_axial")
-BASELINES = ("flat", "sent_axial", "period_axial")
-# Not in the paper. They run on the code corpus alone, so that every variant has a card.
-OTHERS = ("hrope_mixed", "nope")
+# By indexing: hRoPE and its control, under the names that a study gives them.
+PAIRS = {"running": PAIR, "nested": ("hrope_axial-nested", "rand_axial-nested")}
+MAIN = (*PAIRS["running"], *PAIRS["nested"], "flat")
+# They run on the code corpus alone, so that every variant has a card. The last two aren't in the paper.
+OTHERS = ("sent_axial", "period_axial", "hrope_mixed", "nope")
+REGRESSED = ("hrope_axial", "hrope_axial-nested", "flat")
+LONGER_STEPS = 2400
 TOP_FREQUENCIES = (1, 0.5, 0.25)
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 SMOL_DOCUMENTS = 200
 # The first seed of each of the pair, on code.
 CHECKPOINTS = Path(__file__).parents[1] / "model_cards" / "checkpoints"
 
-_SEEDS = [0, 1, 2]
-_EDITS = ["depth", "merge", "split", "substitute"]
+_ANALYSES = ["loss", "substitute", "depth", "merge", "split"]
+_FLOAT32 = {"precision": "float32"}
+# WikiText-2 was trained so. It is faster on a processor with bfloat16, and far slower on any other.
+_MIXED = {"precision": "bfloat16", "training": {"compile": True, "lean_loss": True}}
 # A ladder four times slower may put the well four times further out.
 _WIDE_DEPTH = {"analyses": ["depth"], "max_displacement": 16}
 # When a control is given the text's ids too, a gap is what the models learned and not what they are given.
@@ -32,25 +41,58 @@ _SMOL_LIMITS = {"max_documents": 24, "max_windows_per_document": 1, "window_limi
 class Arm:
     name: str  # GROUP/MODEL
     corpus: str
-    study: dict[str, Any] = field(default_factory=dict)  # how it differs from the `small` preset
+    study: Record = field(default_factory=dict)  # how it differs from the `small` preset
     # A checkpoint to measure again, in place of training. A relative path is inside an earlier arm's study.
     measures: Path | None = None
 
+    @property
+    def first_seed(self) -> Path:
+        return Path(self.name, self.corpus, self.name.partition("/")[2], "seed-0")
 
-def _arms() -> list[Arm]:
-    arms = []
+
+def _trained(group: str, corpus: str, model: str, **study: object) -> Arm:
+    variant, _, indexing = model.partition("-")
+    return Arm(
+        f"{group}/{model}", corpus, {"variants": [variant], "indexings": [indexing or "running"], **study}
+    )
+
+
+def _regression(arm: Arm, model: str) -> Arm:
+    """On a float32 model: the arm's first seed, or that seed trained again."""
+    name = f"regression/{arm.corpus}-{model}"
+    analyses = ["paragraph_regression"] + ["corpus_statistics"] * (model == PAIR[0])
+    if arm.study["precision"] == "float32":
+        return Arm(name, arm.corpus, {"analyses": analyses}, arm.first_seed)
+    return replace(_trained("", arm.corpus, model, seeds=[0], analyses=analyses, **_FLOAT32), name=name)
+
+
+def _small() -> Iterator[Arm]:
     for corpus in CORPORA:
-        for variant in (*PAIR, *BASELINES, *(OTHERS if corpus == "code" else ())):
-            analyses = [*_EDITS, "shuffle"] + ["corpus_statistics"] * (variant == "hrope_axial")
-            study = {"variants": [variant], "seeds": _SEEDS if variant in PAIR else [0], "analyses": analyses}
-            arms.append(Arm(f"{corpus}/{variant}", corpus, study))
-    arms.append(Arm("sweep/top-1", "code", _WIDE_DEPTH, measures=CHECKPOINTS / "hrope_axial"))
+        for model in (*MAIN, *(OTHERS if corpus == "code" else ())):
+            seeds, more = (SEEDS, ["shuffle"]) if model in MAIN else ([0], [])
+            tuning = _MIXED if corpus == "wikitext2" else _FLOAT32
+            arm = _trained(corpus, corpus, model, seeds=seeds, analyses=_ANALYSES + more, **tuning)
+            yield arm
+            if model in REGRESSED:
+                yield _regression(arm, model)
+    for model in (*PAIR, "flat"):
+        yield _trained("control", "control", model, preset="control", seeds=SEEDS, **_FLOAT32)
+
+
+def _ladder() -> Iterator[Arm]:
+    yield Arm("sweep/top-1", "code", _WIDE_DEPTH, CHECKPOINTS / "hrope_axial")
     for top in TOP_FREQUENCIES[1:]:
         study = {"variants": ["hrope_axial"], "seeds": [0], "training": {"paragraph_top_frequency": top}}
-        arms.append(Arm(f"sweep/top-{top}", "code", study | _WIDE_DEPTH))
-    for variant in PAIR:
-        study = {"variants": [variant], "seeds": _SEEDS, "analyses": _EDITS, "indexing": "nested"}
-        arms.append(Arm(f"nested/{variant}", "code", study))
+        yield Arm(f"sweep/top-{top}", "code", study | _WIDE_DEPTH | _FLOAT32)
+    yield Arm("swap/rand_axial-true-ids", "code", _TRUE_IDS | _WIDE_DEPTH, CHECKPOINTS / "rand_axial")
+
+
+def _longer() -> Iterator[Arm]:
+    study = {"seeds": [0], "max_steps": LONGER_STEPS, "analyses": _ANALYSES, **_FLOAT32}
+    yield _trained("longer", "code", PAIR[0], **study)
+
+
+def _pretrained() -> Iterator[Arm]:
     for variant in PAIR:
         study = {
             "variants": [variant],
@@ -65,22 +107,19 @@ def _arms() -> list[Arm]:
                 "trainer": {"eval_strategy": "no", "save_strategy": "no"},
             },
         }
-        arms.append(Arm(f"smollm2/{variant}", "code", study))
-    control = Path("smollm2", "rand_axial", "code", "rand_axial", "seed-0")
-    study = {**_TRUE_IDS, **_SMOL_LIMITS, "context": 512}
-    arms.append(Arm("smollm2/rand_axial-true-ids", "code", study, measures=control))
-    study = _TRUE_IDS | _WIDE_DEPTH
-    arms.append(Arm("swap/rand_axial-true-ids", "code", study, measures=CHECKPOINTS / "rand_axial"))
-    return arms
+        yield (arm := Arm(f"smollm2/{variant}", "code", study))
+    yield Arm(
+        "smollm2/rand_axial-true-ids", "code", _TRUE_IDS | _SMOL_LIMITS | {"context": 512}, arm.first_seed
+    )
 
 
-ARMS = {arm.name: arm for arm in _arms()}
+ARMS = {arm.name: arm for part in (_small, _ladder, _longer, _pretrained) for arm in part()}
 
 
-def run_arm(arm: Arm, data: Path, out: Path) -> Path:
-    """Run or resume an arm in `out`, and return its folder. `data` holds the wikitext2 and web folders."""
-    source = "python-stdlib" if arm.corpus == "code" else str(data / arm.corpus)
-    common: dict[str, Any] = {"out": out / arm.name, "resume": True, **arm.study}
+def run_arm(arm: Arm, data: Path, out: Path, workers: int | None = None) -> Path:
+    """Run or resume an arm in `out`, and return its folder. `data` holds a folder for each other corpus."""
+    source = BUILT_IN.get(arm.corpus) or str(data / arm.corpus)
+    common: Record = {"out": out / arm.name, "resume": True, **arm.study}
     if arm.measures:
         small = PRESETS["small"]
         limits = {
@@ -93,7 +132,7 @@ def run_arm(arm: Arm, data: Path, out: Path) -> Path:
         return run_analysis(config)
     if arm.name.startswith("smollm2/"):
         common["training"] = {**common["training"], "from_checkpoint": str(_converted(source, out))}
-    return run_study(StudyConfig(preset="small", data={arm.corpus: source}, **common))
+    return run_study(StudyConfig(data={arm.corpus: source}, workers=workers, **common))
 
 
 def _converted(source: str, out: Path) -> Path:

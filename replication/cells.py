@@ -6,7 +6,12 @@ from hrope_hf.analysis import DepthResult, EditResult, GapResult, ShuffleResult
 from hrope_hf.results.estimates import NOT_IDENTIFIABLE, Estimate
 from hrope_hf.results.intervals import Interval
 
-CORPUS_NAMES = {"code": "Code", "wikitext2": "WikiText-2", "web": "Web"}
+GROUP_NAMES = {
+    "code": "Code",
+    "wikitext2": "WikiText-2",
+    "web": "Web",
+    "control": "Cross-references",
+}
 _FIGURES = ("depth", "effect", "gap", "change", "value")
 
 

@@ -1,20 +1,19 @@
 """Each of the paper's claims, beside our figure and a verdict."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 from hrope_hf.analysis.paragraphs.corpus_statistics import STATISTICS
 from hrope_hf.analysis.paragraphs.substitution import IDS
 from hrope_hf.report.sections.paragraphs.statistics import against_depth
+from hrope_hf.results.estimates import Estimate
 
 from . import paper, verdicts
-from .arms import CORPORA, PAIR
-from .cells import CORPUS_NAMES, estimate, number
+from .arms import CORPORA, PAIR, PAIRS
+from .cells import GROUP_NAMES, estimate, number
 from .contrasts import Pair, corpus_gap, depth_gap, depth_spread, loss_step
-from .saved import Saved
-
-Arms = Mapping[str, Saved]
+from .saved import Arms
 
 
 class Claim(NamedTuple):
@@ -25,23 +24,31 @@ class Claim(NamedTuple):
     verdict: str
 
 
-def pair(arms: Arms, group: str) -> Pair:
-    return arms[f"{group}/{PAIR[0]}"], arms[f"{group}/{PAIR[1]}"]
+def pair(arms: Arms, group: str, indexing: str = "running") -> Pair:
+    hrope, control = PAIRS[indexing]
+    return arms[f"{group}/{hrope}"], arms[f"{group}/{control}"]
 
 
-def claims(arms: Arms) -> list[Claim]:
+def statistics_of(arms: Arms, corpus: str) -> dict[str, Estimate]:
+    return arms[f"regression/{corpus}-{PAIR[0]}"].statistics
+
+
+def claims(arms: Arms, indexing: str) -> list[Claim]:
     """In the order of the page: each claim on every corpus, and then the claims that span the corpora."""
-    by_corpus = [_on_one_corpus(corpus, *pair(arms, corpus)) for corpus in CORPORA]
-    return [claim for same in zip(*by_corpus, strict=True) for claim in same] + list(_across_corpora(arms))
+    by_corpus = [_on_one_corpus(arms, corpus, indexing) for corpus in CORPORA]
+    found = [claim for same in zip(*by_corpus, strict=True) for claim in same]
+    return found + list(_across_corpora(arms, indexing))
 
 
-def deepest_first(arms: Arms) -> list[str]:
-    return sorted(CORPORA, key=lambda corpus: pair(arms, corpus)[0]["depth"].depth)
+def deepest_first(arms: Arms, indexing: str) -> list[str]:
+    return sorted(CORPORA, key=lambda corpus: pair(arms, corpus, indexing)[0]["depth"].depth)
 
 
-def _on_one_corpus(corpus: str, hrope: Saved, control: Saved) -> Iterator[Claim]:
+def _on_one_corpus(arms: Arms, corpus: str, indexing: str) -> Iterator[Claim]:
+    hrope, control = pair(arms, corpus, indexing)
+
     def row(claim: str, published: str, ours: str, verdict: str) -> Claim:
-        return Claim(claim, CORPUS_NAMES[corpus], published, ours, verdict)
+        return Claim(claim, GROUP_NAMES[corpus], published, ours, verdict)
 
     for variant, arm in zip(PAIR, (hrope, control), strict=True):
         figure, depth = paper.DEPTH[variant][corpus], arm["depth"]
@@ -79,6 +86,12 @@ def _on_one_corpus(corpus: str, hrope: Saved, control: Saved) -> Iterator[Claim]
     ours = "; ".join(estimate(step, "+.4f") for step in steps)
     yield row("Loss rises from true to periodic to random to constant ids", "three rises", ours, verdict)
 
+    slope = arms[f"regression/{corpus}-{PAIRS[indexing][0]}"]["paragraph_regression"].slopes["coherence"]
+    published, verdict = number(paper.COHERENCE_SLOPE[corpus]), verdicts.of_sign(slope.interval, 1)
+    yield row(
+        "Alike paragraphs get more attention across their boundary", published, estimate(slope), verdict
+    )
+
     shuffle, sign = hrope["shuffle"], paper.SHUFFLE_SIGN[corpus]
     published, verdict = (
         "shallower (+)" if sign > 0 else "deeper (−)",
@@ -93,15 +106,15 @@ def _on_one_corpus(corpus: str, hrope: Saved, control: Saved) -> Iterator[Claim]
     )
 
 
-def _across_corpora(arms: Arms) -> Iterator[Claim]:
-    hrope = {corpus: pair(arms, corpus)[0] for corpus in CORPORA}
+def _across_corpora(arms: Arms, indexing: str) -> Iterator[Claim]:
+    hrope = {corpus: pair(arms, corpus, indexing)[0] for corpus in CORPORA}
     for a, b in pairwise(CORPORA):
         gap, figure = corpus_gap(hrope[a], hrope[b]), paper.DEPTH[PAIR[0]][a] - paper.DEPTH[PAIR[0]][b]
         verdict = verdicts.of_sign(gap.interval, figure, figure)
-        names = f"{CORPUS_NAMES[a]} − {CORPUS_NAMES[b]}"
+        names = f"{GROUP_NAMES[a]} − {GROUP_NAMES[b]}"
         yield Claim("hRoPE's depth orders the corpora", names, number(figure), estimate(gap), verdict)
 
-    spread = depth_spread({corpus: pair(arms, corpus) for corpus in CORPORA})
+    spread = depth_spread({corpus: pair(arms, corpus, indexing) for corpus in CORPORA})
     published, other = (paper.SPREAD[variant] for variant in PAIR)
     yield Claim(
         "hRoPE's depth varies more across corpora than the control's",
@@ -112,8 +125,8 @@ def _across_corpora(arms: Arms) -> Iterator[Claim]:
         verdicts.of_sign(spread.difference_interval, 1, published - other),
     )
 
-    order = [hrope[corpus] for corpus in deepest_first(arms)]
-    statistics = [arm.statistics for arm in order]
+    order = [hrope[corpus] for corpus in deepest_first(arms, indexing)]
+    statistics = [statistics_of(arms, arm.corpus) for arm in order]
     separating = sum(
         bool(against_depth([found[name] for found in statistics])[1].value) for name in STATISTICS
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from hrope_hf.analysis import GapResult, SpreadResult
 from hrope_hf.report.blocks import Number
-from hrope_hf.results.comparisons import gap_of_samples, seed_parts, spread_of_samples
+from hrope_hf.results.comparisons import gap_of_samples, spread_of_samples
 from hrope_hf.results.effects import SiteSums, effect_sample, site_documents
 from hrope_hf.results.intervals import DRAWS, draw_weights, interval, mean_and_interval
 from hrope_hf.results.seeds import Samples
@@ -28,16 +28,6 @@ def corpus_gap(a: Saved, b: Saved) -> Number:
     first, second = (arm.draws["depth"].min(2) for arm in (a, b))
     gaps, documents = first.mean(0) - second.mean(0), min(a.documents("depth"), b.documents("depth"))
     return Number(float(gaps[0]), interval(gaps, [first[:, 0], second[:, 0]], documents=documents))
-
-
-def change_of_gap(after: Pair, before: Pair, name: str) -> Number:
-    """One pair's gap minus another's, on one corpus."""
-    arms = (*after, *before)
-    samples = _depths(arms, name)
-    terms = [sign * sample for sign, sample in zip((1, -1, -1, 1), samples.values, strict=True)]
-    changes = np.sum([term.mean(0) for term in terms], axis=0)
-    parts = seed_parts([term[:, 0] for term in terms], [arm.seeds for arm in arms])[0]
-    return Number(float(changes[0]), interval(changes, parts, documents=samples.documents or 0))
 
 
 def depth_spread(pairs: Mapping[str, Pair], name: str = "depth") -> SpreadResult:

@@ -1,6 +1,8 @@
 """The figures of docs/results.md."""
 
+import math
 from collections.abc import Mapping
+from itertools import pairwise
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -8,23 +10,38 @@ from matplotlib.figure import Figure
 from hrope_hf.analysis import DepthResult
 from hrope_hf.report.drawing import MUTED, draw_curve, label, legend, look, panels, whole_ticks
 
-from .arms import CORPORA, PAIR, TOP_FREQUENCIES
-from .cells import CORPUS_NAMES
-from .claims import Arms
+from .arms import CORPORA, MAIN, PAIRS, TOP_FREQUENCIES
+from .cells import GROUP_NAMES
+from .losses import gaps_by_position
+from .saved import Arms
 
 _X = "paragraphs apart, k"
 
 
 def curves(arms: Arms) -> Figure:
-    figure, grid = panels(2, len(CORPORA), width=3.3, height=2.6, sharex=True, sharey=True)
-    for row, (name, labels) in zip(
-        grid, (("depth", "own labels"), ("depth_text", "the text's")), strict=True
-    ):
-        for axes, corpus in zip(row, CORPORA, strict=True):
-            models = PAIR if name == "depth" else (*PAIR, "flat")
-            _draw(axes, {model: arms[f"{corpus}/{model}"][name] for model in models})
-            x, y = _X * (name != "depth"), "U(k)" * (axes is row[0])
-            label(axes, f"{CORPUS_NAMES[corpus]}, {labels}", x, y)
+    figure, grid = panels(1, len(CORPORA), height=3)
+    for corpus, axes in zip(CORPORA, grid[0], strict=True):
+        _draw(axes, {model: arms[f"{corpus}/{model}"]["depth"] for model in MAIN})
+        label(axes, GROUP_NAMES[corpus], _X, "U(k)")
+    legend(figure)
+    return figure
+
+
+def positions(arms: Arms) -> Figure:
+    figure, grid = panels(1, len(CORPORA), height=3, sharey=True)
+    for corpus, axes in zip(CORPORA, grid[0], strict=True):
+        flat = arms[f"{corpus}/flat"]
+        middles = {start: math.sqrt(start * stop) for start, stop in pairwise(flat["loss_long"].edges)}
+        axes.axhline(0, color=MUTED, linewidth=1)
+        axes.axvline(flat["loss_long"].trained_length, color=MUTED, linewidth=1, linestyle=":")
+        for index, model in enumerate(model for pair in PAIRS.values() for model in pair):
+            gaps = gaps_by_position(arms[f"{corpus}/{model}"], flat)
+            curve = {middles[start]: gap.gap for start, gap in gaps.items() if gap.gap is not None}
+            band = {middles[start]: gap.interval for start, gap in gaps.items()}
+            draw_curve(axes, curve, band, model, **look(index))
+        axes.set_xscale("log")
+        axes.set_yscale("symlog", linthresh=0.1)
+        label(axes, GROUP_NAMES[corpus], "position in the window, tokens", "loss less flat's, nats")
     legend(figure)
     return figure
 

@@ -1,7 +1,6 @@
 """docs/results.md, its figures and the README's headline table, from the saved results."""
 
 import re
-from collections import Counter
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -9,12 +8,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.report.drawing import figure_bytes
 
-from . import figures, findings, tables
-from .arms import ARMS
+from . import figures, findings, losses, tables
+from .arms import ARMS, CORPORA
 from .cells import estimate
-from .claims import Arms, claims
 from .contrasts import depth_gap
-from .saved import load_arm
+from .saved import Arms, load_arm
 
 ROOT = Path(__file__).parents[1]
 _HEADLINE = re.compile(r"(?<=<!-- headline -->\n).*?(?=<!-- /headline -->)", re.S)
@@ -29,10 +27,9 @@ def page_texts(arms: Arms) -> dict[Path, str]:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent), undefined=StrictUndefined, keep_trailing_newline=True
     )
-    counts = Counter(claim.verdict for claim in claims(arms))
     template = environment.get_template("results.md.jinja")
     names = {"tables": tables, "findings": findings, "estimate": estimate, "depth_gap": depth_gap}
-    page = template.render(arms=arms, counts=counts, **names)
+    page = template.render(arms=arms, losses=losses, corpora=CORPORA, **names)
     readme = _HEADLINE.sub(lambda _: f"{tables.headline(arms)}\n", (ROOT / "README.md").read_text("utf-8"))
     return {ROOT / "docs" / "results.md": page, ROOT / "README.md": readme}
 
@@ -41,7 +38,7 @@ def write_pages() -> None:
     arms = load_arms()
     for path, text in page_texts(arms).items():
         write_atomically(path, text.encode())
-    for draw in (figures.curves, figures.sweep):
+    for draw in (figures.curves, figures.positions, figures.sweep):
         path = ROOT / "docs" / "figures" / f"results-{draw.__name__}.png"
         write_atomically(path, figure_bytes(draw(arms), "png"))
     print("Wrote docs/results.md, its figures and the README's table.")

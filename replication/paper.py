@@ -2,6 +2,13 @@
 
 from .arms import CORPORA
 
+SETUP = {
+    "Model": "8 layers of width 512",
+    "Training": "5,000 steps of 16 × 1,024 tokens",
+    "Tokenizer": "Unknown",
+    "Seeds": "3",
+}
+
 
 def _by_corpus(*values: float) -> dict[str, float]:
     return dict(zip(CORPORA, values, strict=True))
@@ -14,6 +21,7 @@ TRUE_LOSS = _by_corpus(2.383, 5.411, 5.622)
 CONSTANT_LOSS = _by_corpus(2.720, 5.758, 5.922)
 MERGE = _by_corpus(-3.77, -1.30, -1.30)
 SPLIT = _by_corpus(3.37, 0.84, 0.91)
+COHERENCE_SLOPE = _by_corpus(0.015, 0.013, 0.017)
 SPREAD = {"hrope_axial": 0.46, "rand_axial": 0.11}
 WELL = range(2, 6)
 # Shuffled paragraphs make the well shallower (+1) or deeper (-1).

@@ -4,6 +4,7 @@ A study keeps every document's pair sums, 2 MB a run. Here the seeds are average
 their bootstrap draws, which is all that a paired comparison of two arms needs.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -25,7 +26,7 @@ from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.core.types import Record
 from hrope_hf.results.estimates import Estimate
 from hrope_hf.results.intervals import DRAWS, draw_weights, mean_and_interval, simultaneous_band
-from hrope_hf.results.paragraphs.curves import curve_sample, documents_at
+from hrope_hf.results.paragraphs.curves import curve_sample, documents_at, vertex
 from hrope_hf.results.paragraphs.shuffle import change_sample, shuffle_documents
 from hrope_hf.results.seeds import DocumentResult
 
@@ -61,6 +62,15 @@ class Saved:
         return float(self.draws.get(f"{name}/documents", [self[name].documents])[0])
 
     @property
+    def vertices(self) -> list[float | None]:
+        """Each seed's vertex, where it has one. The mean over seeds has none unless they all do."""
+        ks = list(self["depth"].curve)
+        if len(ks) < 3:
+            return [None] * len(self.seeds)
+        fits = zip(*vertex(ks, self.draws["depth"][:, 0]), strict=True)
+        return [float(depth) if convex and ks[0] <= k <= ks[-1] else None for k, depth, convex in fits]
+
+    @property
     def record(self) -> CorpusRecord:
         """The corpus's hash, size and statistics."""
         return next(iter(self.results.corpora.values()))
@@ -75,9 +85,12 @@ class Saved:
         return self.results.runs[0].training or {}
 
 
+Arms = Mapping[str, Saved]
+
+
 def draw_seed(corpus: str) -> tuple[int, int]:
     """Arms on one corpus share their draws, and the corpora are resampled independently, as in `spread`."""
-    return 0, sorted(CORPORA).index(corpus)
+    return 0, sorted(CORPORA).index(corpus) if corpus in CORPORA else len(CORPORA)
 
 
 def save_arm(arm: Arm, study: Results, root: Path = RESULTS) -> None:

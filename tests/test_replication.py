@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hrope_hf import StudyConfig, analysis, load_corpus, run_study
 from hrope_hf.analysis import CorpusRecord, DepthResult, Results, Run
-from replication import contrasts, findings, verdicts
+from replication import contrasts, findings, losses, verdicts
 from replication.arms import ARMS, CORPORA, PAIR, Arm, run_arm
 from replication.cards import CARDS
 from replication.cells import estimate, number
@@ -68,17 +68,15 @@ def test_gaps_and_spreads_from_saved_draws_equal_those_from_the_sums(planted):
         contrasts.depth_gap(a["code"][1], b["web"][1])
 
 
-def test_the_change_of_a_gap(planted):
-    deep, middle, shallow = (planted("code", scale)[1] for scale in (3, 2, 1))
-    change = contrasts.change_of_gap((deep, shallow), (middle, shallow), "depth")
-    gap = contrasts.depth_gap(deep, middle)
-    assert (change.value, *change.interval) == pytest.approx((gap.gap, *gap.interval), abs=1e-5)
-    assert change.value == pytest.approx(-0.5, abs=0.1)
+def test_each_seed_keeps_its_vertex(planted):
+    seeds, arm = planted("code", 1, 2, -1)
+    assert arm.vertices == pytest.approx([seed.vertex_depth for seed in seeds], abs=1e-5)
+    assert [depth is None for depth in arm.vertices] == [False, False, True]
 
 
 def test_shuffles_and_losses_survive_saving(tmp_path):
     data = {"code": write_corpus(tmp_path / "corpus")}
-    settings = {**TINY, "variants": list(PAIR), "analyses": ["shuffle", "substitute"]}
+    settings = {**TINY, "variants": list(PAIR), "analyses": ["loss", "shuffle", "substitute"]}
     config = StudyConfig(**settings, data=data, out=tmp_path / "study")
     study = analysis.load_results(run_study(config))
     a, b = (
@@ -97,6 +95,16 @@ def test_shuffles_and_losses_survive_saving(tmp_path):
     assert contrasts.loss_gap(a, b, "true").gap == pytest.approx(ours["true"] - control["true"], abs=1e-9)
     step = contrasts.loss_step(a, "random", "constant")
     assert step.value == pytest.approx(ours["constant"] - ours["random"], abs=1e-9)
+
+    assert losses.each_seed(a["loss"]) == f"{first['loss'].loss:.3f}"
+    arms = {"code/a": a, "code/b": b}
+    assert losses.gap(arms, "code", "a", "b") == analysis.compare(first["loss"], second["loss"])
+    ours, control = first["loss_long"], second["loss_long"]
+    past = ours.part("past").loss - control.part("past").loss
+    assert losses.gap(arms, "code", "a", "b", past=True).gap == pytest.approx(past, abs=1e-9)
+    by_position = {start: gap.gap for start, gap in losses.gaps_by_position(a, b).items()}
+    expected = {start: x.value - control.by_position[start].value for start, x in ours.by_position.items()}
+    assert len(expected) > 2 and by_position == pytest.approx(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -131,10 +139,11 @@ def test_verdicts_on_no_effect_and_on_wells():
 def test_a_finding_words_each_side_of_zero():
     intervals = {"code": (-2, -1), "wikitext2": (-1, 1), "web": None}
     assert (
-        findings.sides(intervals.get, "lower", "higher")
+        findings.sides(intervals, "lower", "higher")
         == "lower on Code; not shown to differ on WikiText-2 and Web"
     )
-    assert findings.sides(lambda _: (1, 2), "lower", "higher") == "higher on every corpus"
+    assert findings.sides(dict.fromkeys(CORPORA, (1, 2)), "lower", "higher") == "higher on every corpus"
+    assert findings.sides(dict.fromkeys(CORPORA), "lower", "higher") == "not shown to differ on any corpus"
 
 
 def test_an_arm_that_measures_another_names_the_missing_checkpoint(tmp_path):
