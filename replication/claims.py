@@ -52,8 +52,9 @@ def _on_one_corpus(arms: Arms, corpus: str, indexing: str) -> Iterator[Claim]:
 
     for variant, arm in zip(PAIR, (hrope, control), strict=True):
         figure, depth = paper.DEPTH[variant][corpus], arm["depth"]
+        ours = f"k = {depth.depth_at}, {number(depth.curve[depth.depth_at], depth.band[depth.depth_at])}"
         verdict = verdicts.of_compression(depth, figure)
-        yield row(f"`{variant}` compresses: U* < 0", number(figure), estimate(depth), verdict)
+        yield row(f"`{variant}` compresses: U* < 0", number(figure), ours, verdict)
 
     depth = hrope["depth"]
     ours = depth.well_reason

@@ -84,8 +84,8 @@ def _depths(arms: Sequence[Saved], name: str) -> Samples:
 
 
 def _check_documents(arms: Sequence[Saved]) -> None:
-    if len({(arm.record.data_hash, arm.is_by_text) for arm in arms}) > 1:
+    if len({arm.record.data_hash for arm in arms}) > 1:
         raise ValueError(
             f"These arms on {arms[0].corpus} were measured on different documents, as after a change of the "
-            "version of Python or of hrope_hf. Run all of that corpus's arms again."
+            "version of Python. Run all of that corpus's arms again."
         )

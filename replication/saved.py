@@ -25,7 +25,7 @@ from hrope_hf.analysis import (
 from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.core.types import Record
 from hrope_hf.results.estimates import Estimate
-from hrope_hf.results.intervals import DRAWS, draw_weights, mean_and_interval, simultaneous_band
+from hrope_hf.results.intervals import DRAWS, draw_weights
 from hrope_hf.results.paragraphs.curves import curve_sample, documents_at, vertex
 from hrope_hf.results.paragraphs.shuffle import change_sample, shuffle_documents
 from hrope_hf.results.seeds import DocumentResult
@@ -52,14 +52,9 @@ class Saved:
         """The training seeds, in the order of the draws."""
         return self.results.seeds
 
-    @property
-    def is_by_text(self) -> bool:
-        """Whether the draws knew a document by its text alone. Version 0.1.0 ordered them by name as well."""
-        return any(name.endswith("/documents") for name in self.draws)
-
     def documents(self, name: str) -> float:
-        """The effective number behind a result, or the plain count where that wasn't saved."""
-        return float(self.draws.get(f"{name}/documents", [self[name].documents])[0])
+        """The effective number behind a result."""
+        return float(self.draws[f"{name}/documents"][0])
 
     @property
     def vertices(self) -> list[float | None]:
@@ -120,28 +115,7 @@ def load_arm(arm: Arm, root: Path = RESULTS) -> Saved:
     folder = root / arm.name
     if not (folder / DRAWS_FILE).exists():
         raise FileNotFoundError(f"{arm.name} has no saved results. Run it with --only {arm.name}.")
-    saved = Saved(arm.corpus, load_results(folder), safetensors.load_file(folder / DRAWS_FILE))
-    if not saved.is_by_text:
-        run = saved.results.runs[0]
-        run.results = {name: _estimated_again(saved, name) for name in run.results}
-    return saved
-
-
-def _estimated_again(arm: Saved, name: str) -> Result:
-    """Version 0.1.0's intervals were too narrow. This works out those that its sums and draws allow."""
-    result = arm[name]
-    if name not in arm.draws:
-        return result.mean_of([result]) if getattr(result, "sums", ()) else result
-    sample, documents = arm.draws[name].astype(np.float64), arm.documents(name)
-    if isinstance(result, ShuffleResult):
-        return replace(result, interval=mean_and_interval(sample, documents=documents)[1])
-    band = simultaneous_band(sample, documents=[documents] * len(result.curve))
-    return replace(
-        result,
-        interval=mean_and_interval(sample.min(2), documents=documents)[1],
-        band=dict(zip(result.curve, band, strict=True)),
-        has_compression=True,  # a result withdraws this by itself, unless its band lies below its floor
-    )
+    return Saved(arm.corpus, load_results(folder), safetensors.load_file(folder / DRAWS_FILE))
 
 
 def _curve_draws(result: DepthResult, corpus: str) -> np.ndarray:
