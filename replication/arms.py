@@ -89,7 +89,8 @@ def _ladder() -> Iterator[Arm]:
 
 def _longer() -> Iterator[Arm]:
     study = {"seeds": [0], "max_steps": LONGER_STEPS, "analyses": _ANALYSES, **_FLOAT32}
-    yield _trained("longer", "code", PAIR[0], **study)
+    for model in (*PAIR, "flat"):
+        yield _trained("longer", "code", model, **study)
 
 
 def _pretrained() -> Iterator[Arm]:

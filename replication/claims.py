@@ -52,7 +52,8 @@ def _on_one_corpus(arms: Arms, corpus: str, indexing: str) -> Iterator[Claim]:
 
     for variant, arm in zip(PAIR, (hrope, control), strict=True):
         figure, depth = paper.DEPTH[variant][corpus], arm["depth"]
-        ours = f"k = {depth.depth_at}, {number(depth.curve[depth.depth_at], depth.band[depth.depth_at])}"
+        k = verdicts.deciding_point(depth)
+        ours = f"k = {k}, {number(depth.curve[k], depth.band[k])}"
         verdict = verdicts.of_compression(depth, figure)
         yield row(f"`{variant}` compresses: U* < 0", number(figure), ours, verdict)
 

@@ -153,19 +153,27 @@ def vertices(arms: Arms) -> str:
 
 
 def longer(arms: Arms) -> str:
-    def column(arm: Saved) -> dict[str, str]:
+    def column(group: str) -> dict[str, str]:
+        arm, control = pair(arms, group)
+
+        def less(other: str, *, past: bool = False) -> str:
+            return estimate(losses.gap(arms, group, PAIR[0], other, past=past))
+
         return {
             "Passes over the text": f"{arm.training['epochs']:.1f}",
             "Loss of each seed": losses.each_seed(losses.loss_of(arm)),
-            "The same, past the trained length": losses.each_seed(losses.loss_of(arm, past=True)),
+            "Loss less `flat`'s": less("flat"),
+            "The same, past the trained length": less("flat", past=True),
+            "Loss less its control's": less(PAIR[1]),
             "Cost of constant ids": _cost(arm, "constant"),
             "Vertex of each seed": _vertices(arm),
-            **{name.capitalize(): estimate(arm[name]) for name in ("depth", "merge", "split")},
+            **{name.capitalize(): estimate(arm[name]) for name in ("merge", "split", "depth")},
+            "Depth less its control's": estimate(depth_gap(arm, control)),
         }
 
-    both = [arms[f"{group}/{PAIR[0]}"] for group in ("code", "longer")]
-    steps = [f"{arm.training['settings']['max_steps']:,} steps" for arm in both]
-    short, long = map(column, both)
+    groups = ("code", "longer")
+    steps = [f"{pair(arms, group)[0].training['settings']['max_steps']:,} steps" for group in groups]
+    short, long = map(column, groups)
     return table(["hRoPE on code", *steps], zip(short, short.values(), long.values(), strict=True))
 
 

@@ -37,6 +37,11 @@ def of_compression(depth: DepthResult, figure: float) -> str:
     return NOT_REPRODUCED
 
 
+def deciding_point(depth: DepthResult) -> int:
+    """The k at which the band is lowest: its upper edge if that shows compression, or else its lower."""
+    return min(depth.band, key=lambda k: depth.band[k][1 if depth.has_compression else 0])
+
+
 def bottom(depth: DepthResult) -> int:
     """The k at which the curve at matched distances is lowest."""
     return min(depth.matched_curve, key=depth.matched_curve.__getitem__)

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -134,6 +135,13 @@ def test_verdicts_on_no_effect_and_on_wells():
     assert well_verdict([-1, -2, -3, -4], has_well=False) == NOT_REPRODUCED
     assert well_verdict([-1, -2, -3], has_well=False) == UNRESOLVED
     assert well_verdict([-1, -2, -2, -1.9], has_well=False, rebound=0.1) == UNRESOLVED
+
+
+def test_a_compression_row_shows_the_point_that_decides_it():
+    band = {1: (-0.3, -0.1), 2: (-0.9, 0.1)}
+    for has_compression, k, verdict in ((True, 1, REPRODUCED), (False, 2, UNRESOLVED)):
+        depth = SimpleNamespace(band=band, has_compression=has_compression)
+        assert (verdicts.deciding_point(depth), verdicts.of_compression(depth, -0.8)) == (k, verdict)
 
 
 def test_a_finding_words_each_side_of_zero():
