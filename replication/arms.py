@@ -1,7 +1,7 @@
 """What is trained and measured. An arm is one model on one corpus, with all of its seeds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hrope_hf import StudyConfig, convert, load_corpus, run_study
@@ -50,11 +50,9 @@ class Arm:
         return Path(self.name, self.corpus, self.name.partition("/")[2], "seed-0")
 
 
-def _trained(group: str, corpus: str, model: str, **study: object) -> Arm:
+def _trained(name: str, corpus: str, model: str, **study: object) -> Arm:
     variant, _, indexing = model.partition("-")
-    return Arm(
-        f"{group}/{model}", corpus, {"variants": [variant], "indexings": [indexing or "running"], **study}
-    )
+    return Arm(name, corpus, {"variants": [variant], "indexings": [indexing or "running"], **study})
 
 
 def _regression(arm: Arm, model: str) -> Arm:
@@ -63,7 +61,7 @@ def _regression(arm: Arm, model: str) -> Arm:
     analyses = ["paragraph_regression"] + ["corpus_statistics"] * (model == PAIR[0])
     if arm.study["precision"] == "float32":
         return Arm(name, arm.corpus, {"analyses": analyses}, arm.first_seed)
-    return replace(_trained("", arm.corpus, model, seeds=[0], analyses=analyses, **_FLOAT32), name=name)
+    return _trained(name, arm.corpus, model, seeds=[0], analyses=analyses, **_FLOAT32)
 
 
 def _small() -> Iterator[Arm]:
@@ -71,12 +69,14 @@ def _small() -> Iterator[Arm]:
         for model in (*MAIN, *(OTHERS if corpus == "code" else ())):
             seeds, more = (SEEDS, ["shuffle"]) if model in MAIN else ([0], [])
             tuning = _MIXED if corpus == "wikitext2" else _FLOAT32
-            arm = _trained(corpus, corpus, model, seeds=seeds, analyses=_ANALYSES + more, **tuning)
+            arm = _trained(
+                f"{corpus}/{model}", corpus, model, seeds=seeds, analyses=_ANALYSES + more, **tuning
+            )
             yield arm
             if model in REGRESSED:
                 yield _regression(arm, model)
     for model in (*PAIR, "flat"):
-        yield _trained("control", "control", model, preset="control", seeds=SEEDS, **_FLOAT32)
+        yield _trained(f"control/{model}", "control", model, preset="control", seeds=SEEDS, **_FLOAT32)
 
 
 def _ladder() -> Iterator[Arm]:
@@ -90,7 +90,7 @@ def _ladder() -> Iterator[Arm]:
 def _longer() -> Iterator[Arm]:
     study = {"seeds": [0], "max_steps": LONGER_STEPS, "analyses": _ANALYSES, **_FLOAT32}
     for model in (*PAIR, "flat"):
-        yield _trained("longer", "code", model, **study)
+        yield _trained(f"longer/{model}", "code", model, **study)
 
 
 def _pretrained() -> Iterator[Arm]:

@@ -1,14 +1,14 @@
 """The figures of docs/results.md."""
 
-import math
 from collections.abc import Mapping
-from itertools import pairwise
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hrope_hf.analysis import DepthResult
 from hrope_hf.report.drawing import MUTED, draw_curve, label, legend, look, panels, whole_ticks
+from hrope_hf.report.sections.benefit.loss import bin_middles
+from hrope_hf.report.sections.benefit.scored import token_axis
 
 from .arms import CORPORA, MAIN, PAIRS, TOP_FREQUENCIES
 from .cells import GROUP_NAMES
@@ -31,15 +31,14 @@ def positions(arms: Arms) -> Figure:
     figure, grid = panels(1, len(CORPORA), height=3, sharey=True)
     for corpus, axes in zip(CORPORA, grid[0], strict=True):
         flat = arms[f"{corpus}/flat"]
-        middles = {start: math.sqrt(start * stop) for start, stop in pairwise(flat["loss_long"].edges)}
+        middles = bin_middles(flat["loss_long"])
         axes.axhline(0, color=MUTED, linewidth=1)
-        axes.axvline(flat["loss_long"].trained_length, color=MUTED, linewidth=1, linestyle=":")
         for index, model in enumerate(model for pair in PAIRS.values() for model in pair):
             gaps = gaps_by_position(arms[f"{corpus}/{model}"], flat)
             curve = {middles[start]: gap.gap for start, gap in gaps.items() if gap.gap is not None}
             band = {middles[start]: gap.interval for start, gap in gaps.items()}
             draw_curve(axes, curve, band, model, **look(index))
-        axes.set_xscale("log")
+        token_axis(axes, [flat["loss_long"]])
         axes.set_yscale("symlog", linthresh=0.1)
         label(axes, GROUP_NAMES[corpus], "position in the window, tokens", "loss less flat's, nats")
     legend(figure)

@@ -8,7 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from hrope_hf.core.safe_writes import write_atomically
 from hrope_hf.report.drawing import figure_bytes
 
-from . import figures, findings, losses, tables
+from . import figures, losses, tables
 from .arms import ARMS, CORPORA
 from .cells import estimate
 from .contrasts import depth_gap
@@ -28,8 +28,8 @@ def page_texts(arms: Arms) -> dict[Path, str]:
         loader=FileSystemLoader(Path(__file__).parent), undefined=StrictUndefined, keep_trailing_newline=True
     )
     template = environment.get_template("results.md.jinja")
-    names = {"tables": tables, "findings": findings, "estimate": estimate, "depth_gap": depth_gap}
-    page = template.render(arms=arms, losses=losses, corpora=CORPORA, **names)
+    names = {"tables": tables, "losses": losses, "estimate": estimate, "depth_gap": depth_gap}
+    page = template.render(arms=arms, corpora=CORPORA, **names)
     readme = _HEADLINE.sub(lambda _: f"{tables.headline(arms)}\n", (ROOT / "README.md").read_text("utf-8"))
     return {ROOT / "docs" / "results.md": page, ROOT / "README.md": readme}
 

@@ -62,8 +62,8 @@ class Saved:
         ks = list(self["depth"].curve)
         if len(ks) < 3:
             return [None] * len(self.seeds)
-        fits = zip(*vertex(ks, self.draws["depth"][:, 0]), strict=True)
-        return [float(depth) if convex and ks[0] <= k <= ks[-1] else None for k, depth, convex in fits]
+        _, depths, _, inside = vertex(ks, self.draws["depth"][:, 0])
+        return [float(depth) if found else None for depth, found in zip(depths, inside, strict=True)]
 
     @property
     def record(self) -> CorpusRecord:

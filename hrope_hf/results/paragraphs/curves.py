@@ -120,12 +120,16 @@ def point_curve(model: PairSums, baseline: str) -> np.ndarray:
     return curve_sample(model, np.ones((1, len(model.documents)), np.float32), baseline)[0]
 
 
-def vertex(displacements: Sequence[int], curve: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Fit a parabola to each row of `curve` [rows, points]: its vertex's k and U, and if it is convex."""
+def vertex(displacements: Sequence[int], curve: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Fit a parabola to each row of `curve` [rows, points].
+
+    Returns its vertex's k and U, if it is convex, and if the vertex is a minimum within the displacements.
+    """
     a, b, c = np.polyfit(displacements, curve.T, 2)
     convex = a > 1e-6  # a straight or level curve has a curvature of rounding noise
     place = -b / (2 * np.where(convex, a, 1))
-    return place, c + b * place / 2, convex
+    inside = convex & (displacements[0] <= place) & (place <= displacements[-1])
+    return place, c + b * place / 2, convex, inside
 
 
 def _weighted_cells(

@@ -293,12 +293,12 @@ def _shortage(result: DepthResult, reported: list[int]) -> str:
 def _vertex_fields(ks: list[int], sample: np.ndarray, documents: float) -> Record:
     if len(ks) < 3:
         return {"vertex_reason": "a quadratic fit needs three displacements"}
-    place, depth, convex = (
+    place, depth, convex, inside = (
         np.stack(part) for part in zip(*(vertex(ks, rows) for rows in sample), strict=True)
     )
     if not convex[:, 0].all():
         return {"vertex_reason": "the quadratic fit is concave or straight"}
-    found = (convex & (ks[0] <= place) & (place <= ks[-1])).all(0)
+    found = np.all(inside, axis=0)
     if not found[0]:
         return {"vertex_reason": f"the fit's vertex lies outside k = {ks[0]} to {ks[-1]}"}
     fields = {"vertex_depth": float(depth[:, 0].mean()), "vertex_at": float(place[:, 0].mean())}

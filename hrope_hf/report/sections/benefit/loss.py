@@ -29,10 +29,15 @@ _GAPS: dict[str, Callable[[LossResult], LossResult]] = {
 }
 
 
+def bin_middles(result: LossResult) -> dict[int, float]:
+    """Each bin's middle on a logarithmic axis, by its first position."""
+    return {start: math.sqrt(start * stop) for start, stop in pairwise(result.edges)}
+
+
 def _draw_positions(axes: Axes, models: Sequence[Model[LossResult]], title: str) -> None:
     for model in models:
         result = model.result
-        middles = {start: math.sqrt(start * stop) for start, stop in pairwise(result.edges)}
+        middles = bin_middles(result)
         points = {middles[start]: found for start, found in result.by_position.items()}
         draw_points(axes, points, model.name, **model.style)
     if any(model.result.by_position for model in models):
